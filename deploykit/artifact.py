@@ -46,6 +46,7 @@ class Verification(Record):
 
     sqnr_db: float
     min_sqnr_db: float | None  # None for an export that is kept only for comparison.
+    slices_checked: bool = True
     samples: int
     held_out: bool  # Whether calibration never saw those samples.
     metric: TaskMetric | None = None
@@ -70,6 +71,7 @@ class Manifest(Record):
     layer_precisions: dict[str, float]  # Shares of the weighted layers' multiply-adds.
     rewrites: tuple[Rewrite, ...] = ()
     float_regions: tuple[FloatRegion, ...] = ()
+    cheaper_plan_problem: str | None = None  # Why the next cheaper mix of precisions was not taken.
     equalized: tuple[str, ...] = ()  # Layers whose input channels were rescaled for int8.
     warnings: tuple[str, ...] = ()
     origins: tuple[StepOrigin, ...] = ()  # By which a profile's kernels are traced to modules.

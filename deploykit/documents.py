@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -11,6 +12,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from deploykit.errors import BadInputError
 
 _MAX_MEGABYTES = {".toml": 1, ".json": 256}
+_MAX_DEPTH = 32
+# tomllib's memory grows with the square of a dotted key's length, so these go before it.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]+[ \t]*){200}""")
 
 
 class Record(BaseModel):
@@ -49,14 +53,20 @@ def read_content(path: Path, remedy: str) -> dict[str, Any]:
         if path.stat().st_size > _MAX_MEGABYTES[suffix] << 20:
             raise ValueError(f"it is larger than {_MAX_MEGABYTES[suffix]} MB")
         text = path.read_text(encoding="utf-8-sig")
+        if suffix == ".toml" and _ENDLESS_KEY.search(text):
+            raise RecursionError
         content = tomllib.loads(text) if suffix == ".toml" else json.loads(text)
+        if _is_too_deep(content):
+            raise RecursionError
         if not isinstance(content, dict):
             raise ValueError("it holds no table")
         return plain_keys(content)
     except UnicodeDecodeError as error:
         raise BadInputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
     except RecursionError as error:
-        raise BadInputError(f"{path} is nested too deeply.", remedy) from error
+        raise BadInputError(
+            f"{path} is nested more than {_MAX_DEPTH} levels deep.", remedy
+        ) from error
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInputError(f"{path} cannot be read: {cause}.", remedy) from error
@@ -79,6 +89,14 @@ def validate(content: dict[str, Any], schema: type[RecordT], path: Path, remedy:
         found = sorted(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
         problems = "; ".join(_describe(schema, problem) for problem in found[:3])
         raise BadInputError(f"{path}: {problems}.", remedy) from error
+
+
+def _is_too_deep(content: Any) -> bool:
+    level = [content]
+    for _ in range(_MAX_DEPTH + 1):
+        tables = [it for it in level if isinstance(it, dict | list)]
+        level = [child for it in tables for child in (it.values() if isinstance(it, dict) else it)]
+    return bool(tables)
 
 
 def _describe(schema: type[Record], problem: Any) -> str:

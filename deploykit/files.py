@@ -1,5 +1,6 @@
 """Where deploykit keeps things, and how it writes them so that none is ever half there."""
 
+import glob
 import hashlib
 import os
 import shutil
@@ -9,10 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from deploykit.errors import BadInputError
+from deploykit.progress import step
+
+_SILENT_WAIT_S = 1.0
 
 
 def cache_dir() -> Path:
@@ -57,11 +61,28 @@ def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
     """A folder of the cache that `build` fills once, however many processes ask at a time."""
     folder = cache_dir() / name
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with locked(Path(f"{folder}.lock"), "another process's build"):
         if not folder.is_dir():
+            for abandoned in folder.parent.glob(f".{glob.escape(folder.name)}.*.partial"):
+                shutil.rmtree(abandoned, ignore_errors=True)  # Its builder was killed.
             with replacing_folder(folder) as staging:
                 build(staging)
     return folder
+
+
+@contextmanager
+def locked(file: Path, awaited: str) -> Iterator[None]:
+    """One process at a time. A killed one loses the lock at once."""
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout=_SILENT_WAIT_S)
+    except Timeout:
+        with step(f"Waiting for {awaited}"):
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class ExportOptions:
     backend: Backend = "xnnpack"
     precision: Precision = "auto"
     min_sqnr: float = DEFAULT_MIN_SQNR_DB
+    check_slices: bool = True  # Whether no part of an output may be lost, however small.
     calibration: Path | str | None = None
     rewrite: bool = True
     model_args: Mapping[str, object] = field(default_factory=dict)

@@ -45,6 +45,7 @@ class ModelConfig(Config):
     backend: Annotated[tuple[Annotated[Backend, ANY_CASE], ...], ONE_OR_MANY] = ("xnnpack",)
     precision: Annotated[Precision, ANY_CASE] = "auto"
     min_sqnr: float = DEFAULT_MIN_SQNR_DB
+    check_slices: bool = True
     calibration: str | None = None
     recipe: str | None = None
     rewrite: bool = True

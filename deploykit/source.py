@@ -7,7 +7,16 @@ from pathlib import Path
 from deploykit.errors import BadInputError
 
 _FORMS = "A model is file.py, file.py:function, package.module:function or a torch.export .pt2."
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+_CHECKPOINT_SUFFIXES = (
+    ".pt",
+    ".pth",
+    ".bin",
+    ".ckpt",
+    ".safetensors",
+    ".pkl",
+    ".torchscript",
+    ".jit",
+)
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,10 @@ class ModelSource:
             raise BadInputError(f"{path} {problem}.", _FORMS)
         if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
             raise BadInputError(
-                f"{path} looks like a checkpoint or TorchScript, which torch.export cannot read.",
-                "Write a model.py whose build(checkpoint) loads it and returns (module, "
-                f"example_inputs), and pass: model.py --model-arg checkpoint={path}",
+                f"{path} looks like a state dict or TorchScript; deploykit needs the model's code.",
+                "Write a model.py whose build(checkpoint) makes the nn.Module, loads the weights "
+                "(for TorchScript: torch.jit.load(checkpoint).state_dict()) and returns (module, "
+                f"example_inputs). Then pass: model.py --model-arg checkpoint={path}",
             )
         if path.suffix.lower() not in (".py", ".pt2"):
             raise BadInputError(f"{path} is no model file.", _FORMS)

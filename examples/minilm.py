@@ -1,6 +1,6 @@
 """sentence-transformers/all-MiniLM-L6-v2, from token ids to a sentence embedding.
 
-Needs the `transformers` extra, and downloads the model from Hugging Face on first use.
+Needs the `examples` extra, and downloads the model from Hugging Face on first use.
 """
 
 from collections.abc import Callable, Iterator

@@ -58,6 +58,6 @@ if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
   "$python" -m venv .venv
   # torch goes first and alone, so that a CPU build is taken where the index offers one.
   .venv/bin/pip install --quiet --constraint constraints.txt torch
-  .venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,transformers]"
+  .venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,examples]"
   echo "$wanted" >.venv/installed
 fi

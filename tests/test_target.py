@@ -57,7 +57,9 @@ def test_a_file_as_people_save_it_means_the_same(saved, tmp_path):
         ('abi = "host"\n[[clusters]]\nname = "big"\ncore = [1]', "did you mean 'cores'"),
         ('abi = "host"\nABI = "arm64"', "given twice"),
         ('extends = "mine.toml"', "extends itself"),
-        pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("a = " + "[" * 5000, "more than 32 levels", id="deep"),
+        pytest.param("a = " + "[" * 32 + "]" * 32, "more than 32 levels", id="just too deep"),
+        pytest.param("a" + ".a" * 400_000 + " = 1", "more than 32 levels", id="dotted"),
         pytest.param("#" * (2 << 20), "larger than 1 MB", id="large"),
     ],
 )

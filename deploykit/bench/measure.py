@@ -8,10 +8,10 @@ from deploykit.bench.options import BenchOptions
 from deploykit.bench.profile import kernel_times
 from deploykit.bench.rounds import Contestant, Rounds
 from deploykit.bench.rows import row_of
-from deploykit.bench.samples import Samples
+from deploykit.bench.samples import RawSamples
 from deploykit.bench.subject import Subject
 from deploykit.bench.task import Batch, Entry, Outcome, Task
-from deploykit.bench.verdicts import compare_rows, judged
+from deploykit.bench.verdicts import compare_rows
 from deploykit.devices.base import Device
 from deploykit.devices.conditions import counters_unlocked
 from deploykit.devices.cores import cores_of
@@ -24,7 +24,7 @@ from deploykit.results import DeviceInfo, Row
 from deploykit.runner.api import build_runner
 from deploykit.runner.protocol import Job
 from deploykit.runner.remote import RemoteRunner
-from deploykit.target import Budgets, Target
+from deploykit.target import Target
 
 # An emulator is slow and its counter exact; real hardware is fast and noisy.
 _EMULATED_ITERATIONS = 2
@@ -115,8 +115,7 @@ class _Session:
             threshold = self._options.threshold_percent
             comparison = compare_rows(row, old_row, medians, threshold, paired=True)
         if row.measured:
-            budgets = entry.budgets if entry.subject.role == "subject" else Budgets()
-            row = judged(row, budgets, entry.subject.min_sqnr_db, comparison)
+            row = entry.judge(row, comparison)
         yield self._with_details(row, new)
         if new.baseline and old_row:
             yield self._with_details(old_row, new.baseline)
@@ -132,7 +131,10 @@ class _Session:
             return Outcome(row, subject)
         warmup = 0 if emulated else _PROFILE_WARMUP
         job = replace(contestant.job, warmup=warmup, iterations=1, rate_hz=None)
-        samples, etdump = Samples(sensors=self._facts.sensors, rounds=tuple(contestant.rounds)), b""
+        samples, etdump = (
+            RawSamples(sensors=self._facts.sensors, rounds=tuple(contestant.rounds)),
+            b"",
+        )
         with suppress(DeviceError):
             if options.profile:
                 passes = [

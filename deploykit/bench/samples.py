@@ -30,7 +30,7 @@ class KernelTime(Record):
     codes: tuple[str, ...] = ()  # Of the findings and rewrites at that module.
 
 
-class Samples(Record):
+class RawSamples(Record):
     format: Literal[1] = 1
     sensors: tuple[Sensor, ...] = ()
     rounds: tuple[Round, ...]
@@ -42,7 +42,7 @@ class Samples(Record):
         return [it.measurement for it in self.rounds if not it.discarded]
 
 
-def read_samples(run: Run, row: Row) -> Samples | None:
+def read_samples(run: Run, row: Row) -> RawSamples | None:
     if row.samples is None:
         return None
-    return read_document(run.folder / row.samples, Samples, "Copy the whole run folder.")
+    return read_document(run.folder / row.samples, RawSamples, "Copy the whole run folder.")

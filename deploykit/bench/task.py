@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from deploykit.bench.samples import Samples
+from deploykit.bench.samples import RawSamples
 from deploykit.bench.subject import Subject
-from deploykit.results import Row
+from deploykit.bench.verdicts import judged
+from deploykit.results import Comparison, Row
 from deploykit.target import BenchSettings, Budgets, Target
 
 
@@ -15,6 +16,11 @@ class Entry:
     budgets: Budgets = field(default_factory=Budgets)
     baseline: Subject | None = None
     baseline_threads: Collection[int] | None = None  # At which it pairs; None for any.
+
+    def judge(self, row: Row, comparison: Comparison | None) -> Row:
+        """What is there only for comparison has no budgets."""
+        budgets = self.budgets if self.subject.role == "subject" else Budgets()
+        return judged(row, budgets, self.subject.min_sqnr_db, comparison)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Task:
 class Outcome:
     row: Row
     subject: Subject | None = None
-    samples: Samples | None = None
+    samples: RawSamples | None = None
     etdump: bytes = b""
 
 

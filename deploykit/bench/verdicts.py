@@ -24,32 +24,32 @@ def compare_rows(
     paired: bool,
 ) -> Comparison:
     """`medians` are those of the new row's rounds and of the old one's."""
-    if not (new.device.emulated or old.device.emulated):
+    counted = new.device.emulated or old.device.emulated
+    ratio: float | None
+    if counted:
+        threshold = _COUNT_THRESHOLD if threshold_percent is None else threshold_percent / 100
+        ratio, interval = _instruction_ratio(new, old)
+    else:
         threshold = time_threshold(threshold_percent)
-        ratio, interval = (statistics.paired_ratio if paired else statistics.unpaired_ratio)(
-            *medians
-        )
-        return Comparison(
-            baseline=old.name,
-            metric="latency",
-            ratio=ratio,
-            interval=interval,
-            threshold=threshold,
-            verdict=statistics.verdict(interval, threshold),
-        )
-    threshold = _COUNT_THRESHOLD if threshold_percent is None else threshold_percent / 100
-    # Threads that wait spin, and that is counted too.
-    exact = new.threads == old.threads == 1 and new.device.emulated == old.device.emulated
-    count = new.instructions / old.instructions if new.instructions and old.instructions else None
-    certain = (count, count) if count and exact else None
+        estimate = statistics.paired_ratio if paired else statistics.unpaired_ratio
+        ratio, interval = estimate(*medians)
     return Comparison(
         baseline=old.name,
-        metric="instructions",
-        ratio=count,
-        interval=certain,
+        metric="instructions" if counted else "latency",
+        ratio=ratio,
+        interval=interval,
         threshold=threshold,
-        verdict=statistics.verdict(certain, threshold),
+        verdict=statistics.verdict(interval, threshold),
     )
+
+
+def _instruction_ratio(new: Row, old: Row) -> tuple[float | None, tuple[float, float] | None]:
+    """With its interval: a point on one thread, and none on more, since waiting threads spin."""
+    if not (new.instructions and old.instructions):
+        return None, None
+    ratio = new.instructions / old.instructions
+    exact = new.threads == old.threads == 1 and new.device.emulated == old.device.emulated
+    return ratio, (ratio, ratio) if exact else None
 
 
 def describe(comparison: Comparison) -> str:

@@ -2,7 +2,7 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import export_options, target_option
+from deploykit.cli.options import MODEL, export_options, target_option
 from deploykit.errors import ExitCode
 from deploykit.options import ExportOptions
 
@@ -12,7 +12,7 @@ def _split(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> li
 
 
 @click.command(cls=Command)
-@click.argument("model")
+@click.argument("model", type=MODEL)
 @target_option
 @export_options("int8")
 @click.option(

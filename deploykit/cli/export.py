@@ -4,12 +4,12 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import PATH, export_options, target_option
+from deploykit.cli.options import MODEL, PATH, export_options, target_option
 from deploykit.options import ExportOptions
 
 
 @click.command(cls=Command)
-@click.argument("model")
+@click.argument("model", type=MODEL)
 @target_option
 @export_options("auto")
 @click.option("-o", "--output", type=PATH, required=True, help="The artifact folder.")

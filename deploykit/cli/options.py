@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click.shell_completion import CompletionItem
 
 import deploykit
 from deploykit.options import DEFAULT_MIN_SQNR_DB, Backend, ExportOptions, Precision
@@ -15,11 +16,23 @@ from deploykit.options import DEFAULT_MIN_SQNR_DB, Backend, ExportOptions, Preci
 Callback = Callable[..., None]
 PATH = click.Path(path_type=Path)
 
+
+class _Target(click.types.StringParamType):
+    name = "NAME|FILE"
+
+    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
+        names = [it.name for it in deploykit.list_targets() if it.name.startswith(incomplete)]
+        return list(map(CompletionItem, names)) or [CompletionItem(incomplete, type="file")]
+
+
+TARGET = _Target()
+MODEL = click.Path(readable=False)  # Checks nothing, as it may name a function; completes files.
+
 target_option = click.option(
     "--target",
     default="arm64-dotprod",
     show_default=True,
-    metavar="NAME|FILE",
+    type=TARGET,
     help="The hardware: a shipped target or a .toml file.",
 )
 
@@ -119,6 +132,11 @@ def export_options(
             help="How close to the eager model every output must stay.",
         ),
         click.option(
+            "--no-slice-check",
+            is_flag=True,
+            help="Let single tokens or channels be lost, if the whole output meets --min-sqnr.",
+        ),
+        click.option(
             "--calibration", type=PATH, help="Samples: .npy, .npz, .pt, or a folder of them."
         ),
         click.option("--no-rewrite", is_flag=True, help="Apply no speed rule."),
@@ -140,6 +158,7 @@ def export_options(
                 backend=given.pop("backend", "xnnpack"),
                 precision=given.pop("precision"),
                 min_sqnr=given.pop("min_sqnr"),
+                check_slices=not given.pop("no_slice_check"),
                 calibration=given.pop("calibration"),
                 rewrite=not given.pop("no_rewrite"),
                 recipe=given.pop("recipe"),

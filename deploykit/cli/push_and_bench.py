@@ -5,7 +5,7 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import PATH, bench_options, export_options
+from deploykit.cli.options import MODEL, PATH, TARGET, bench_options, export_options
 from deploykit.options import ExportOptions
 
 
@@ -16,12 +16,12 @@ def _parse_shard(_: click.Context, __: click.Parameter, text: str | None) -> obj
 
 
 @click.command("push-and-bench", cls=Command)
-@click.argument("models", nargs=-1, metavar="[MODEL_OR_ARTIFACT]...")
+@click.argument("models", nargs=-1, type=MODEL, metavar="[MODEL_OR_ARTIFACT]...")
 @click.option(
     "--target",
     "targets",
     multiple=True,
-    metavar="NAME|FILE",
+    type=TARGET,
     help="The hardware; may be repeated. Default: what the device is.",
 )
 @click.option(

@@ -10,7 +10,7 @@ from deploykit.cli.options import PATH
 @click.command(cls=Command)
 @click.argument("run", type=PATH)
 @click.option(
-    "--format", "style", metavar="NAME", help="Print html, trace, csv, markdown or junit."
+    "--format", "style", metavar="NAME", help="Print one report, such as markdown or junit."
 )
 def report(run: Path, style: str | None) -> None:
     """Show a stored run, and write its report files again."""

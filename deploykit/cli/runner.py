@@ -5,14 +5,14 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import PATH, backend_option
+from deploykit.cli.options import PATH, TARGET, backend_option
 
 _abi_option = click.option(
     "--abi",
     type=click.Choice(["arm64-v8a", "armeabi-v7a", "host"]),
     help="Default: the target's.",
 )
-_target_option = click.option("--target", default="arm64-dotprod", metavar="NAME|FILE")
+_target_option = click.option("--target", default="arm64-dotprod", show_default=True, type=TARGET)
 
 
 def _abi(abi: Any, target: str) -> Any:

@@ -4,7 +4,7 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import PATH, device_option
+from deploykit.cli.options import PATH, TARGET, device_option
 from deploykit.errors import BadInputError
 
 
@@ -28,7 +28,7 @@ def list_() -> None:
 
 
 @targets.command(cls=Command)
-@click.argument("target")
+@click.argument("target", type=TARGET)
 def show(target: str) -> None:
     """Print a target, with all that it inherits."""
     click.echo(deploykit.load_target(target).to_toml(), nl=False)

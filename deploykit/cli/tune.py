@@ -5,13 +5,13 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import PATH, export_options, threads_option
+from deploykit.cli.options import MODEL, PATH, TARGET, export_options, threads_option
 from deploykit.options import ExportOptions
 
 
 @click.command(cls=Command)
-@click.argument("model")
-@click.option("--target", metavar="NAME|FILE", help="The hardware. Default: what the device is.")
+@click.argument("model", type=MODEL)
+@click.option("--target", type=TARGET, help="The hardware. Default: what the device is.")
 @click.option("--device", help="An adb serial, HOST:PORT, virtual or host. Default: the one phone.")
 @click.option(
     "--objective",

@@ -2,7 +2,7 @@ import click
 
 import deploykit
 from deploykit.cli.command import Command
-from deploykit.cli.options import target_option
+from deploykit.cli.options import TARGET, target_option
 
 
 @click.group()
@@ -18,7 +18,7 @@ def start(target: str) -> None:
 
 
 @virtual.command(cls=Command)
-@click.option("--target", metavar="NAME|FILE", help="Stop only this target's phone.")
+@click.option("--target", type=TARGET, help="Stop only this target's phone.")
 def stop(target: str | None) -> None:
     """Stop the virtual phones that `start` booted."""
     stopped = [f"Stopped {phone.id}." for phone in deploykit.stop_virtual(target)]

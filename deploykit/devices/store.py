@@ -24,7 +24,6 @@ class Store:
     def __init__(self, device: Device) -> None:
         self._device, self._root = device, f"{device.root}/store"
         self._in_use: set[str] = set()
-        self.pushed_bytes = 0
 
     def put(self, files: Mapping[str, Path], description: str) -> str:
         """Return a folder on the device that holds exactly these files under these names."""
@@ -35,13 +34,12 @@ class Store:
             return folder
         present = self._digests(folder, files)
         stale = [name for name in files if present.get(name) != digests[name]]
-        size = sum(files[name].stat().st_size for name in stale)
         if stale:
+            size = sum(files[name].stat().st_size for name in stale)
             self._make_room(size, entry, description)
             amount = f" ({size / 1e6:.1f} MB)" if size >= _ANNOUNCED_BYTES else ""
             with step(f"Pushing {description}{amount} to {self._device.id}"):
                 self._push({name: files[name] for name in stale}, digests, folder)
-        self.pushed_bytes += size
         self._in_use.add(entry)
         return folder
 

@@ -26,10 +26,11 @@ def export(
 ) -> Artifact:
     """Write an artifact that matches the eager model, or raise and write nothing."""
     source, hardware = ModelSource.parse(model), load_target(target)
-    artifacts, _ = export_beside_stock(
-        source, Path(output), None, hardware, options or ExportOptions()
-    )
-    return artifacts[0]
+    folder, options = Path(output), options or ExportOptions()
+    require_artifact_folder(folder)
+    recipe = Recipe.of(options)
+    with open_exporter(source, hardware, options) as exporter:
+        return exporter.export(recipe, folder)
 
 
 def export_beside_stock(
@@ -39,24 +40,21 @@ def export_beside_stock(
     target: Target,
     options: ExportOptions,
     *,
-    with_findings: bool = False,
+    with_findings: bool,
 ) -> tuple[list[Artifact], tuple[Finding, ...]]:
     """The artifact, then the stock flow's in its main precision, if that flow works."""
-    require_artifact_folder(folder)
     recipe = Recipe.of(options)
     with open_exporter(source, target, options) as exporter:
         artifacts = [exporter.export(recipe, folder)]
+        stock = Recipe(flow="stock", precision=_stock_precision(artifacts[0].manifest))
         if stock_folder is not None:
-            stock = Recipe(flow="stock", precision=_stock_precision(artifacts[0].manifest))
             try:
                 artifacts.append(exporter.export(stock, stock_folder, as_baseline=True))
             except VerificationError as error:
                 log.warning("%s", error.message)
-        # They explain only the stock export, and what stays outside the delegate.
+        # Findings explain only the stock export, and what stays outside the delegate.
         useful = with_findings and (len(artifacts) > 1 or artifacts[0].manifest.operators)
-        return artifacts, exporter.findings(
-            _stock_precision(artifacts[0].manifest)
-        ) if useful else ()
+        return artifacts, exporter.findings(stock.precision) if useful else ()
 
 
 def _stock_precision(manifest: Manifest) -> Precision:

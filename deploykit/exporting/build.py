@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from deploykit.artifact import FloatRegion, Rewrite
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.errors import DeploykitError, VerificationError, summarize
-from deploykit.exporting.judge import Judge, Verdict
+from deploykit.exporting.judge import Judge, Judgement
 from deploykit.graph.capture import Capture, functional_graph
 from deploykit.graph.normalize import normalize
 from deploykit.model.samples import Samples
@@ -27,11 +27,12 @@ _MARGIN_DB, _MARGIN_WITHOUT_DATA_DB = 1.0, 3.0
 @dataclass(frozen=True)
 class Built:
     program: Program
-    verdict: Verdict
+    judgement: Judgement
     layer_precisions: dict[str, float]
     rewrites: Sequence[Rewrite] = ()
     float_regions: Sequence[FloatRegion] = ()
     equalized: Sequence[str] = ()
+    cheaper_plan_problem: str | None = None
     warnings: Sequence[str] = ()
 
 
@@ -85,7 +86,7 @@ class ProgramBuilder(ABC):
         self._file.write_bytes(program.content)
         return self._file
 
-    def _verify(self, program: Program) -> Verdict:
+    def _verify(self, program: Program) -> Judgement:
         self._runtime.load(self._write(program))
         return self._judge(lambda call: self._runtime.run([it.numpy() for it in call]))
 

@@ -1,6 +1,5 @@
 """The QNNPACK pipeline: rewrite, quantize what has a fast kernel, give up layers until right."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,8 @@ from deploykit.backends.qnnpack.translate import has_int8_form
 from deploykit.backends.qnnpack.wishes import wishes_of
 from deploykit.errors import DeploykitError, VerificationError
 from deploykit.exporting.build import Built, ProgramBuilder, describe
-from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import elements, label, origin
+from deploykit.graph.linear_maps import LinearMap, multiply_add_shares
+from deploykit.graph.nodes import label, origin
 from deploykit.program import Method, Program
 from deploykit.progress import step
 from deploykit.recipe import Recipe
@@ -62,8 +61,8 @@ class QnnpackBuilder(ProgramBuilder):
             raise VerificationError(
                 f"No artifact was written: {describe(error)}.", _REMEDY
             ) from error
-        if built.verdict.problem:
-            raise VerificationError(f"No artifact was written: {built.verdict.problem}.", _REMEDY)
+        if built.judgement.problem:
+            raise VerificationError(f"No artifact was written: {built.judgement.problem}.", _REMEDY)
         return built
 
     def _attempt(self, recipe: Recipe) -> Built:
@@ -79,12 +78,12 @@ class QnnpackBuilder(ProgramBuilder):
         with step("Verifying the written program"):
             result = quantized(module, layers, self._samples.calibration())
             program = Program(lower(result, self._captured.model.signature.example))
-            verdict = self._verify(program)
+            judgement = self._verify(program)
         regions = {label(node): f"fp32: {reason}" for node, reason in reasons.items()}
         return Built(
             program,
-            verdict,
-            _layer_precisions(module, layers),
+            judgement,
+            multiply_add_shares({it: precision_of(layers.get(it)) for it in module.graph.nodes}),
             rewrites,
             [FloatRegion(module=name, reason=reason) for name, reason in regions.items()],
         )
@@ -115,10 +114,12 @@ class QnnpackBuilder(ProgramBuilder):
     def _holds(self, module: GraphModule, layers: Layers) -> bool:
         result = quantized(module, layers, self._samples.calibration())
         with torch.no_grad():
-            verdict = self._judge(
-                lambda call: [it.numpy().copy() for it in result(*call)], self._margin_db
+            judgement = self._judge(
+                lambda call: [it.numpy().copy() for it in result(*call)],
+                self._margin_db,
+                hasty=True,
             )
-        return verdict.problem is None
+        return judgement.problem is None
 
     def _robust_layers(
         self, module: GraphModule, layers: Layers, reasons: dict[Node, str]
@@ -135,12 +136,3 @@ class QnnpackBuilder(ProgramBuilder):
                 bad = middle
         reasons |= {it: f"in int8, it alone leaves {alone[it]:.0f} dB" for it in ranked[good:]}
         return {it: layers[it] for it in ranked[:good]}
-
-
-def _layer_precisions(module: GraphModule, layers: Layers) -> dict[str, float]:
-    products: Counter[str] = Counter()
-    for node in module.graph.nodes:
-        if layer := LinearMap.of(node):
-            mode = precision_of(layers.get(node))
-            products[mode] += elements(node) * layer.weight[0].numel()
-    return {name: round(count / products.total(), 4) for name, count in products.most_common()}

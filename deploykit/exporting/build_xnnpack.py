@@ -17,7 +17,7 @@ from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.errors import DeploykitError, VerificationError
 from deploykit.exporting.blame import first_wrong_layer
 from deploykit.exporting.build import Built, ProgramBuilder, describe
-from deploykit.exporting.judge import Verdict
+from deploykit.exporting.judge import Judgement
 from deploykit.exporting.precision import PrecisionSearch
 from deploykit.program import Method, Program, read_method
 from deploykit.progress import log, step
@@ -51,12 +51,12 @@ class XnnpackBuilder(ProgramBuilder):
                 log.debug("The attempt failed", exc_info=True)
                 problems.append(describe(error))
                 continue
-            if built.verdict.problem is None:
+            if built.judgement.problem is None:
                 warning = (
                     f"Exported {concession}, because otherwise {problems[0]}." if problems else None
                 )
                 return replace(built, warnings=[warning] if warning else [])
-            problems.append(built.verdict.problem)
+            problems.append(built.judgement.problem)
             fp32_failed = set(built.layer_precisions) == {"fp32"}
         raise self._refusal(problems[-1])
 
@@ -79,18 +79,24 @@ class XnnpackBuilder(ProgramBuilder):
             module = limit_table_fusion(module)
         margin = self._margin_db
         search, equalized = self._search(module, modes, named), list[str]()
-        if modes - {Mode.FP32, Mode.FP16} and search.cheapest_verdict(margin).problem:
+        if modes - {Mode.FP32, Mode.FP16} and search.judge_cheapest(margin).problem:
             with step("Evening out outlier channels"):
                 module, equalized = equalize(module, self._samples.calibration())
             search = self._search(module, modes, named) if equalized else search
         choice = search.choose(margin)
-        program, verdict = self._lower_and_judge(choice.module)
-        if verdict.problem and verdict.sqnr_db > self._judge.min_sqnr_db - _NEAR_MISS_DB:
+        program, judgement = self._lower_and_judge(choice.module)
+        if judgement.problem and judgement.sqnr_db > self._judge.min_sqnr_db - _NEAR_MISS_DB:
             safer = search.choose(margin + _NEAR_MISS_DB)
             if safer.plan != choice.plan:
-                choice, (program, verdict) = safer, self._lower_and_judge(safer.module)
+                choice, (program, judgement) = safer, self._lower_and_judge(safer.module)
         return Built(
-            program, verdict, choice.layer_precisions(), rewrites, choice.float_regions, equalized
+            program,
+            judgement,
+            choice.layer_precisions(),
+            rewrites,
+            choice.float_regions,
+            equalized,
+            choice.cheaper_plan_problem,
         )
 
     def _search(self, module: GraphModule, modes: set[Mode], named: Mode | None) -> PrecisionSearch:
@@ -100,7 +106,7 @@ class XnnpackBuilder(ProgramBuilder):
             module, ranges, Planner(module, ranges, self._cpu, modes, named), self._judge
         )
 
-    def _lower_and_judge(self, module: GraphModule) -> tuple[Program, Verdict]:
+    def _lower_and_judge(self, module: GraphModule) -> tuple[Program, Judgement]:
         with step("Lowering to XNNPACK"):
             program = self._lower(module)
         with step("Verifying the written program"):

@@ -4,16 +4,15 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import torch
-from filelock import BaseFileLock, FileLock
 from torch import Tensor
 
 from deploykit.artifact import Artifact, load_artifact
 from deploykit.errors import BadInputError
-from deploykit.files import cache_dir, combined_digest, folder_digest
+from deploykit.files import cache_dir, combined_digest, folder_digest, locked
 from deploykit.graph.capture import Capture
 from deploykit.graph.nodes import label
 from deploykit.model.samples import Samples
@@ -52,9 +51,9 @@ def cached_place(key: str) -> Path:
     return cache_dir() / "exports" / key
 
 
-def locked(key: str) -> BaseFileLock:
+def exclusively(key: str) -> AbstractContextManager[None]:
     """Of two processes that want the same export, the second waits and then finds it."""
-    return FileLock(cached_place(f".{key}.lock"))
+    return locked(cached_place(f".{key}.lock"), "another process's export of this model")
 
 
 def find_cached(key: str) -> Artifact | None:

@@ -58,7 +58,8 @@ class Exporter:
             self.target.features,
             self.target.abi == "host" and platform.machine(),
         )
-        settings = (self.options.backend, self.options.min_sqnr, self._samples.provided, hardware)
+        floors = (self.options.min_sqnr, self.options.check_slices)
+        settings = (self.options.backend, floors, self._samples.provided, hardware)
         return combined_digest(
             {"model": cache.model_digest(self._captured, self._samples), "settings": repr(settings)}
         )
@@ -67,7 +68,7 @@ class Exporter:
         """The recipe's artifact in the cache. A stock one may be below the floor."""
         choices = recipe.but(target=None, threads=None).model_dump_json()
         key = combined_digest({"export": self.digest, "recipe": choices})
-        with cache.locked(key):
+        with cache.exclusively(key):
             if self.options.cache and (found := cache.find_cached(key)):
                 log.info("Reusing an earlier export of %s: nothing has changed", self.model.name)
                 return found
@@ -144,7 +145,7 @@ class Exporter:
 
     @cached_property
     def _judge(self) -> Judge:
-        return Judge(self._captured, self._samples, self.options.min_sqnr)
+        return Judge(self._captured, self._samples, self.options)
 
     @cached_property
     def _builder(self) -> ProgramBuilder:
@@ -171,15 +172,17 @@ class Exporter:
             inputs=_named(method.inputs, self.model.signature.names),
             outputs=_named(method.outputs, self.model.output_names),
             verification=Verification(
-                sqnr_db=built.verdict.sqnr_db,
+                sqnr_db=built.judgement.sqnr_db,
                 min_sqnr_db=self.options.min_sqnr,
+                slices_checked=self.options.check_slices,
                 samples=self._judge.distinct_calls,
                 held_out=self._samples.held_out,
-                problem=built.verdict.problem,
+                problem=built.judgement.problem,
             ),
             layer_precisions=built.layer_precisions,
             rewrites=tuple(built.rewrites),
             float_regions=tuple(built.float_regions),
+            cheaper_plan_problem=built.cheaper_plan_problem,
             equalized=tuple(built.equalized),
             warnings=tuple(built.warnings),
             origins=built.program.origins,

@@ -8,6 +8,7 @@ from deploykit.exporting.collapse import MIN_SLICE_SQNR_DB, Collapse, collapsed_
 from deploykit.graph.capture import Capture
 from deploykit.model.samples import Samples, numpy_dtype
 from deploykit.model.structure import Tensors
+from deploykit.options import ExportOptions
 from deploykit.tensors import Array
 
 _DYNAMIC_FRACTIONS = (0.0, 0.4, 1.0)
@@ -17,7 +18,7 @@ Implementation = Callable[[Tensors], Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     sqnr_db: float  # Of the worst output in the worst call.
     problem: str | None
     collapses: tuple[tuple[int, Collapse], ...] = ()  # With the index of their output.
@@ -26,9 +27,10 @@ class Verdict:
 class Judge:
     """Makes one sequence of calls from a fresh state: held-out samples, then other sizes."""
 
-    def __init__(self, captured: Capture, samples: Samples, min_sqnr_db: float) -> None:
+    def __init__(self, captured: Capture, samples: Samples, options: ExportOptions) -> None:
         model, first = captured.model, samples.verification[0]
-        self.min_sqnr_db, self.held_out = min_sqnr_db, samples.held_out
+        self.min_sqnr_db, self.held_out = options.min_sqnr, samples.held_out
+        self._checks_slices = options.check_slices
         self.calls = list(samples.verification)
         if captured.shapes.bounds:
             self.calls += [captured.shapes.resized(first, it) for it in _DYNAMIC_FRACTIONS]
@@ -42,8 +44,10 @@ class Judge:
             numpy_dtype(output, name)
         self.references = [[output.numpy() for output in outputs] for outputs in results]
 
-    def __call__(self, implementation: Implementation, margin_db: float = 0.0) -> Verdict:
-        """`implementation` must be in its initial state."""
+    def __call__(
+        self, implementation: Implementation, margin_db: float = 0.0, *, hasty: bool = False
+    ) -> Judgement:
+        """`implementation` must be in its initial state. `hasty` stops at the first failed call."""
         floor = self.min_sqnr_db + margin_db
         slice_floor = min(MIN_SLICE_SQNR_DB, self.min_sqnr_db) + margin_db
         worst, problem = (MAX_SQNR_DB + 1, ""), None
@@ -51,20 +55,26 @@ class Judge:
         for number, (call, references) in enumerate(zip(self.calls, self.references, strict=True)):
             outputs = implementation(call)
             if len(outputs) != len(references):
-                return Verdict(
+                return Judgement(
                     -MAX_SQNR_DB, f"it has {len(outputs)} outputs, not {len(references)}"
                 )
             for index, (expected, actual) in enumerate(zip(references, outputs, strict=True)):
                 place = f"{self._names[index]} in call {number + 1}"
                 if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
                     said = [f"{it.dtype}{list(it.shape)}" for it in (actual, expected)]
-                    return Verdict(-MAX_SQNR_DB, f"{place} is {said[0]}, not {said[1]}")
+                    return Judgement(-MAX_SQNR_DB, f"{place} is {said[0]}, not {said[1]}")
                 worst = min(worst, (sqnr_db(expected, actual), place))
+                if not self._checks_slices:
+                    continue
                 for it in collapsed_slices(expected, actual, slice_floor):
                     collapses.setdefault((index, it.axis, it.start), it)
                     problem = (
-                        problem or f"the slice {it} of {place} has collapsed to {it.sqnr_db:.1f} dB"
+                        problem
+                        or f"the slice {it} of {place} has collapsed to {it.sqnr_db:.1f} dB "
+                        "(--no-slice-check allows that)"
                     )
+            if hasty and (problem or worst[0] < floor):
+                break
         if worst[0] < floor:
             problem = f"{worst[1]} is at {worst[0]:.1f} dB, below the {floor:g} dB required"
-        return Verdict(worst[0], problem, tuple((key[0], it) for key, it in collapses.items()))
+        return Judgement(worst[0], problem, tuple((key[0], it) for key, it in collapses.items()))

@@ -17,11 +17,11 @@ from deploykit.backends.xnnpack.sensitivity import Noise, estimate_noise
 from deploykit.backends.xnnpack.simulate import Simulator
 from deploykit.backends.xnnpack.units import Kind, Unit
 from deploykit.exporting.collapse import MIN_SLICE_SQNR_DB
-from deploykit.exporting.judge import Judge, Verdict
-from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, elements, label
+from deploykit.exporting.judge import Judge, Judgement
+from deploykit.graph.linear_maps import multiply_add_shares
+from deploykit.graph.nodes import FLOAT_ONLY, label
 from deploykit.graph.state import state_restored
-from deploykit.progress import log, step
+from deploykit.progress import Note, log, step
 
 # The price of noise, as powers of ten of the model's cost, and how often that range is halved.
 _PRICE_EXPONENTS, _HALVINGS = (-6.0, 4.0), 8
@@ -33,13 +33,11 @@ class Choice:
     module: GraphModule  # Ready to be lowered.
     plan: Plan
     float_regions: tuple[FloatRegion, ...]
+    cheaper_plan_problem: str | None
 
     def layer_precisions(self) -> dict[str, float]:
-        products: Counter[str] = Counter()
-        for unit, mode in self.plan.items():
-            if (layer := LinearMap.of(unit.head)) and not unit.head.meta.get(FLOAT_ONLY):
-                products[mode.value] += elements(unit.head) * layer.weight[0].numel()
-        return {name: round(count / products.total(), 4) for name, count in products.most_common()}
+        weighted = (it for it in self.plan if not it.head.meta.get(FLOAT_ONLY))
+        return multiply_add_shares({it.head: self.plan[it].value for it in weighted})
 
 
 class PrecisionSearch:
@@ -47,53 +45,61 @@ class PrecisionSearch:
         self._module, self._ranges, self._planner, self._judge = module, ranges, planner, judge
         self._cheapest = planner.plan()
         self._noise: Noise | None = None
-        self._verdicts: dict[float, Verdict] = {}
+        self._judgements: dict[float, Judgement] = {}
 
-    def cheapest_verdict(self, margin_db: float) -> Verdict:
-        if margin_db not in self._verdicts:
-            self._verdicts[margin_db] = self._simulate(self._cheapest, margin_db)
-        return self._verdicts[margin_db]
+    def judge_cheapest(self, margin_db: float) -> Judgement:
+        if margin_db not in self._judgements:
+            self._judgements[margin_db] = self._simulate(self._cheapest, margin_db)
+        return self._judgements[margin_db]
 
     def choose(self, margin_db: float) -> Choice:
         """The margin covers what differs between this simulation, the device and unseen inputs."""
-        plan, verdict = self._cheapest, self.cheapest_verdict(margin_db)
-        if verdict.problem:
-            with step("Finding the layers that must stay in float"):
-                self._noise = self._noise or self._estimate_noise(verdict)
-                plan = self._bisect(self._noise, margin_db)
-        return Choice(apply_plan(self._module, plan, self._ranges), plan, self._float_regions(plan))
+        plan, judgement, problem = self._cheapest, self.judge_cheapest(margin_db), None
+        if judgement.problem:
+            with step("Finding the layers that must stay in float") as note:
+                self._noise = self._noise or self._estimate_noise(judgement)
+                plan, problem = self._bisect(self._noise, margin_db, note)
+        module = apply_plan(self._module, plan, self._ranges)
+        return Choice(module, plan, self._float_regions(plan), problem)
 
-    def _bisect(self, noise: Noise, margin_db: float) -> Plan:
+    def _bisect(self, noise: Noise, margin_db: float, note: Note) -> tuple[Plan, str | None]:
+        """The cheapest plan that passes, and the problem of the dearest one that does not."""
         best: Plan = dict.fromkeys(self._planner.units, Mode.FP32)
-        passes = {tuple(self._cheapest.values()): False, tuple(best.values()): True}
+        nearest = self.judge_cheapest(margin_db).problem
+        problems = {tuple(self._cheapest.values()): nearest, tuple(best.values()): None}
         low, high = _PRICE_EXPONENTS
-        for _ in range(_HALVINGS):
+        for done in range(_HALVINGS):
+            note(f"plan {done + 1} of {_HALVINGS}")
             middle = (low + high) / 2
             plan = self._planner.plan(noise, self._planner.scale * 10**middle)
             modes = tuple(plan.values())
-            if modes not in passes:
-                passes[modes] = self._simulate(plan, margin_db).problem is None
-            if passes[modes]:
-                best, high = plan, middle
+            if modes not in problems:
+                problems[modes] = self._simulate(plan, margin_db, hasty=True).problem
+            if problems[modes]:
+                nearest, low = problems[modes], middle
             else:
-                low = middle
-        return best
+                best, high = plan, middle
+        return best, nearest
 
-    def _simulate(self, plan: Plan, margin_db: float) -> Verdict:
+    def _simulate(self, plan: Plan, margin_db: float, *, hasty: bool = False) -> Judgement:
         module = quantized(self._module, plan, self._ranges)
         simulator = Simulator(module)
         with torch.no_grad(), state_restored(module):
-            verdict = self._judge(
-                lambda call: [it.numpy().copy() for it in simulator.run(*call)], margin_db
+            judgement = self._judge(
+                lambda call: [it.numpy().copy() for it in simulator.run(*call)],
+                margin_db,
+                hasty=hasty,
             )
         modes = {mode.value: count for mode, count in Counter(plan.values()).items()}
-        log.debug("Simulated %s: %.1f dB, %s", modes, verdict.sqnr_db, verdict.problem or "enough")
-        return verdict
+        log.debug(
+            "Simulated %s: %.1f dB, %s", modes, judgement.sqnr_db, judgement.problem or "enough"
+        )
+        return judgement
 
-    def _estimate_noise(self, verdict: Verdict) -> Noise:
+    def _estimate_noise(self, judgement: Judgement) -> Noise:
         def weigh(values: Tensor, output: int | None) -> Tensor:
             weights = torch.full_like(values, _inverse_allowance(values, self._judge.min_sqnr_db))
-            lost = [it for index, it in verdict.collapses if index == output]
+            lost = [it for index, it in judgement.collapses if index == output]
             for it in lost:
                 weights[it.index] += _inverse_allowance(values[it.index], MIN_SLICE_SQNR_DB) / len(
                     lost
@@ -104,20 +110,21 @@ class PrecisionSearch:
         return estimate_noise(self._module, self._planner.units, self._ranges, samples, weigh)
 
     def _float_regions(self, plan: Plan) -> tuple[FloatRegion, ...]:
-        reasons: dict[str, str] = {}
+        """The most sensitive layers first."""
+        found: dict[str, tuple[float, str]] = {}
         for unit, mode in plan.items():
-            if (reason := self._reason(unit, mode, plan)) and (
-                unit.kind is Kind.LINEAR_MAP or label(unit.head) not in reasons
+            if (reason := self._reason(unit, mode)) and (
+                unit.kind is Kind.LINEAR_MAP or label(unit.head) not in found
             ):
-                reasons[label(unit.head)] = reason
-        return tuple(
-            FloatRegion(module=module, reason=reason) for module, reason in reasons.items()
-        )
+                found[label(unit.head)] = reason
+        ranked = sorted(found, key=lambda module: -found[module][0])
+        return tuple(FloatRegion(module=it, reason=found[it][1]) for it in ranked)
 
-    def _reason(self, unit: Unit, mode: Mode, plan: Plan) -> str | None:
+    def _reason(self, unit: Unit, mode: Mode) -> tuple[float, str] | None:
+        """With the share of the allowed error that is avoided."""
         restriction, wanted = self._planner.choices[unit].restriction, self._cheapest[unit]
         if restriction and unit.kind is not Kind.OUTSIDE:
-            return f"{mode}: {restriction}"
+            return 0.0, f"{mode}: {restriction}"
         demoted = mode is not wanted and mode is not Mode.INT8 and wanted is not Mode.FP32
         if (
             unit.kind is not Kind.LINEAR_MAP
@@ -126,11 +133,15 @@ class PrecisionSearch:
             or self._noise is None
         ):
             return None
-        share = (
-            self._noise.of_unit[unit, wanted]
-            + self._noise.of_tensor[unit.inputs[0], wanted.storage]
-        )
-        return f"{mode}: in {wanted} it would cause {share:.0%} of the error allowed"
+        noise, possible = self._noise, self._planner.choices[unit].modes
+        shares = {
+            it: noise.of_unit[unit, it] + noise.of_tensor[unit.inputs[0], it.storage]
+            for it in (wanted, Mode.DYNAMIC)
+            if it is not mode and it in possible
+        }
+        others = "".join(f", in {it} {shares[it]:.0%}" for it in shares if it is not wanted)
+        said = f"in {wanted} it would cause {shares[wanted]:.0%} of the error allowed{others}"
+        return shares[wanted], f"{mode}: {said}"
 
 
 def _inverse_allowance(values: Tensor, floor_db: float) -> float:

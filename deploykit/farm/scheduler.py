@@ -18,7 +18,7 @@ from deploykit.results import DeviceInfo, Status
 
 _MOST_DEVICES = 3  # That one task is tried on.
 _WORTH_A_RETRY = (Status.DEVICE_FAILED, Status.TIMEOUT)
-Record = Callable[[Entry, list[Outcome]], None]
+OnOutcomes = Callable[[Entry, list[Outcome]], None]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Order:
     retries: bool
 
 
-def run_orders(orders: Sequence[Order], options: BenchOptions, record: Record) -> None:
+def run_orders(orders: Sequence[Order], options: BenchOptions, record: OnOutcomes) -> None:
     """On Ctrl-C or an error, waits until every thread has cleaned up and released its device."""
     # This computer is timed last, when it has nothing else to do.
     for on_host in (False, True):
@@ -43,7 +43,7 @@ def run_orders(orders: Sequence[Order], options: BenchOptions, record: Record) -
                 cancel.trigger(Cancelled())
 
 
-def _fulfil(order: Order, options: BenchOptions, record: Record, cancel: Interrupt) -> None:
+def _fulfil(order: Order, options: BenchOptions, record: OnOutcomes, cancel: Interrupt) -> None:
     failed: dict[Entry, list[Outcome]] = {}
     task, tried = order.task, list[str]()
     while task.entries and len(tried) < (_MOST_DEVICES if order.retries else 1):

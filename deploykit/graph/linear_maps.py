@@ -1,6 +1,8 @@
 """Convolutions and Linear layers with constant weights, seen as one kind of thing."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from deploykit.graph.builder import Builder
-from deploykit.graph.nodes import arguments, aten, constant, is_float, is_op, rank
+from deploykit.graph.nodes import arguments, aten, constant, elements, is_float, is_op, rank
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,15 @@ class LinearMap:
     def _per_input(self, values: Tensor) -> Tensor:
         rows = values.reshape(self.groups, -1).repeat_interleave(self.outputs // self.groups, 0)
         return rows.reshape(*rows.shape, *(1,) * len(self.kernel))
+
+
+def multiply_add_shares(precisions: Mapping[Node, str]) -> dict[str, float]:
+    """How the work of the layers among these nodes divides between precisions, largest first."""
+    products: Counter[str] = Counter()
+    for node, precision in precisions.items():
+        if layer := LinearMap.of(node):
+            products[precision] += elements(node) * layer.weight[0].numel()
+    return {name: round(count / products.total(), 4) for name, count in products.most_common()}
 
 
 def along_axis(value: Tensor, node: Node, axis: int, size: int) -> Tensor | None:

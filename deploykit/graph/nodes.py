@@ -15,6 +15,7 @@ aten: Any = torch.ops.aten
 
 STATE = "deploykit_state"  # In the meta of a buffer that the model writes to.
 FLOAT_ONLY = "deploykit_float_only"  # In the meta of a statistic, which int8 would distort.
+REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
 GENERIC_SIZE = 10**13
 _ORIGIN = "deploykit_origin"
 

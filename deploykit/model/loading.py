@@ -46,20 +46,7 @@ def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model:
         raise BadInputError(f"{source} has no function {source.function}().", _CONTRACT)
     with blamed_on(f"{source.function}() of {source}"):
         built = build(**keywords)
-    if not (
-        isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)
-    ):
-        raise BadInputError(
-            f"{source.function}() of {source} returned a {type(built).__name__}, not a module "
-            "with its example inputs.",
-            _CONTRACT,
-        )
-    module, arguments = built
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise BadInputError(
-            f"{source} builds a TorchScript module, which torch.export cannot read.",
-            "Return the nn.Module that it was scripted or traced from.",
-        )
+    module, arguments = _unpacked(built, f"{source.function}() of {source}")
     signature = Signature(module, arguments, {})
     shapes = None
     if callable(declare := getattr(namespace, "dynamic_shapes", None)):
@@ -75,6 +62,27 @@ def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model:
 def model_of(name: str, module: nn.Module, example_inputs: object, **extras: Any) -> Model:
     """A model that is already in memory; `extras` are further fields of Model."""
     return _ready(name, module, Signature(module, example_inputs, {}), **extras)
+
+
+def _unpacked(built: object, builder: str) -> tuple[nn.Module, object]:
+    parts = list(built) if isinstance(built, tuple | list) and built else [built]
+    module = parts[0]
+    if isinstance(module, Mapping):
+        raise BadInputError(
+            f"{builder} returned a dict, such as a state dict, in place of a module.",
+            "Make the nn.Module, call its load_state_dict(), and return (module, example_inputs).",
+        )
+    if len(parts) != 2 or not isinstance(module, nn.Module):
+        raise BadInputError(
+            f"{builder} returned a {type(built).__name__}, not a module with its example inputs.",
+            _CONTRACT,
+        )
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise BadInputError(
+            f"{builder} returned a TorchScript module, which torch.export cannot read.",
+            "Return the nn.Module that it was scripted or traced from.",
+        )
+    return module, parts[1]
 
 
 def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) -> Model:

@@ -4,8 +4,9 @@ import importlib
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
@@ -45,16 +46,52 @@ def blamed_on(
 
 
 def import_source(source: ModelSource) -> ModuleType:
-    # As under `python file.py` and `python -m`, a model may import its neighbours.
-    folder = str(source.path.absolute().parent if source.path else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    with blamed_on(f"Importing {source}"):
-        if source.path is None:
+    """As under `python file.py` and `python -m`, a model may import its neighbours."""
+    if source.path is None:
+        _neighbourhood.enter([Path.cwd()])
+        with blamed_on(f"Importing {source}"):
             return importlib.import_module(str(source.module))
-        module = ModuleType(f"deploykit_model_{source.path.stem}")
-        module.__file__ = str(source.path.absolute())
-        sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    path = source.path.absolute()
+    packages = list(takewhile(lambda it: (it / "__init__.py").is_file(), path.parents))
+    _neighbourhood.enter([path.parent, *(it.parent for it in packages[-1:])])
+    module = ModuleType(f"deploykit_model_{path.stem}")
+    module.__file__ = str(path)
+    module.__package__ = ".".join(it.name for it in reversed(packages))
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    with blamed_on(f"Importing {source}"):
         # Not through importlib, whose bytecode cache misses an edit made within the same second.
-        exec(compile(source.path.read_bytes(), module.__file__, "exec"), vars(module))
-        return module
+        exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    return module
+
+
+class _Neighbourhood:
+    """The folders that the latest model imports from. Two models may each have a utils.py."""
+
+    def __init__(self) -> None:
+        self._folders: list[str] = []
+        self._known: set[str] = set()  # Modules that were there before.
+
+    def enter(self, folders: Sequence[Path]) -> None:
+        if self._folders == list(map(str, folders)):
+            return
+        self._leave()
+        self._folders, self._known = list(map(str, folders)), set(sys.modules)
+        sys.path[:0] = self._folders
+
+    def _leave(self) -> None:
+        fresh = [it for it in sys.modules if it not in self._known]
+        own = {it for it in fresh if "." not in it and self._is_neighbour(sys.modules[it])}
+        for name in fresh:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+        for folder in self._folders:
+            with suppress(ValueError):
+                sys.path.remove(folder)
+
+    def _is_neighbour(self, module: object) -> bool:
+        spec = getattr(module, "__spec__", None)
+        places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+        return any(str(Path(it).parent) in self._folders for it in places or ())
+
+
+_neighbourhood = _Neighbourhood()

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from deploykit.artifact import STOCK_SUFFIX
-from deploykit.bench.samples import Samples, read_samples
+from deploykit.bench.samples import RawSamples, read_samples
 from deploykit.bench.verdicts import describe
 from deploykit.catalog import explanations
+from deploykit.options import DEFAULT_MIN_SQNR_DB
 from deploykit.reports.figures import by_station, digits
 from deploykit.results import Caveat, Row, Run, Status
 
-_WORTHWHILE_GAIN, _NOTABLE_CPU, _NOTABLE_SHARE = 0.9, 1.1, 0.1
+_WORTHWHILE_GAIN, _NOTABLE_CPU, _NOTABLE_SHARE, _NOTABLE_DB = 0.9, 1.1, 0.1, 1.0
 
 
 def headline(run: Run) -> str:
@@ -77,11 +78,21 @@ def _cost(row: Row) -> float | None:
 
 
 def _stock_gains(rows: Sequence[Row]) -> Iterator[str]:
-    costs = {(it.name, it.threads): _cost(it) for it in rows}
+    by_name = {(it.name, it.threads): it for it in rows}
     for row in rows:
-        if (cost := _cost(row)) and (stock := costs.get((row.name + STOCK_SUFFIX, row.threads))):
+        stock = by_name.get((row.name + STOCK_SUFFIX, row.threads))
+        if stock and (cost := _cost(row)) and (stock_cost := _cost(stock)):
             what = "instructions" if row.device.emulated else "time"
-            yield f"{_name(row, rows)}: the stock export takes {stock / cost:.2f}x the {what}."
+            gain = f"the stock export takes {stock_cost / cost:.2f}x the {what}"
+            yield f"{_name(row, rows)}: {gain}{_accuracy_gap(row, stock)}."
+
+
+def _accuracy_gap(row: Row, stock: Row) -> str:
+    """A stock export need not be right, and then its speed is no yardstick."""
+    if row.sqnr_db is None or stock.sqnr_db is None:
+        return ""
+    lost = stock.sqnr_db < min(DEFAULT_MIN_SQNR_DB, row.sqnr_db - _NOTABLE_DB)
+    return f", and keeps only {stock.sqnr_db:.0f} dB against {row.sqnr_db:.0f}" * lost
 
 
 def _thread_advice(rows: Sequence[Row]) -> Iterator[str]:
@@ -113,7 +124,7 @@ def _deadlines(rows: Sequence[Row]) -> Iterator[str]:
             )
 
 
-def _causes(row: Row, samples: Samples | None) -> Iterator[str]:
+def _causes(row: Row, samples: RawSamples | None) -> Iterator[str]:
     """The findings that cover a notable part of the profile, each kernel under its first."""
     profile = samples.profile if samples else ()
     # In our own export, the codes of delegated kernels are rewrites that were applied already.

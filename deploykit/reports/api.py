@@ -30,7 +30,7 @@ REPORTS = {
 
 
 def report(run: RunLike, style: str) -> str:
-    """The text of one report: html, trace, csv, markdown or junit."""
+    """The text of one report, by its name in REPORTS."""
     if style not in REPORTS:
         raise BadInputError(f"There is no report {style!r}.", f"Use one of {', '.join(REPORTS)}.")
     return REPORTS[style].render(load_run(run))

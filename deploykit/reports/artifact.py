@@ -7,7 +7,7 @@ from rich.text import Text
 
 from deploykit.artifact import Artifact, Manifest
 
-_LISTED = 8
+_LISTED, _LISTED_REGIONS = 8, 4
 
 
 def render_artifact(artifact: Artifact) -> RenderableType:
@@ -36,10 +36,12 @@ def _lines(manifest: Manifest) -> Iterator[str]:
         yield f"rewrote    {rewrite.code} {rewrite.rule}: {_few(rewrite.modules, 2)}"
     if manifest.equalized:
         yield f"evened out the input channels of {_few(manifest.equalized, 2)}"
-    for region in manifest.float_regions[:_LISTED]:
+    for region in manifest.float_regions[:_LISTED_REGIONS]:
         yield f"kept       {region.module} in {region.reason}"
-    if len(manifest.float_regions) > _LISTED:
-        yield f"kept       {len(manifest.float_regions) - _LISTED} more, listed in manifest.json"
+    if rest := manifest.float_regions[_LISTED_REGIONS:]:
+        yield f"kept       {len(rest)} more, listed in manifest.json"
+    if manifest.cheaper_plan_problem:
+        yield f"limit      in a cheaper plan, {manifest.cheaper_plan_problem}"
 
 
 def _few(names: Sequence[str], limit: int = _LISTED) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from deploykit.bench.samples import Samples
+from deploykit.bench.samples import RawSamples
 from deploykit.bench.statistics import NS_PER_MS
 from deploykit.reports.timeline import NS_PER_S, readings
 from deploykit.results import Row
 
 Figure = dict[str, Any]
-Sampled = Sequence[tuple[Row, Samples]]
+Sampled = Sequence[tuple[Row, RawSamples]]
 escape = partial(html.escape, quote=False)  # Plotly would show &quot; as it is.
 _MOST_POINTS, _MOST_KERNELS = 1500, 12
 # Okabe and Ito's, which colour-blind readers can tell apart, on light and dark.

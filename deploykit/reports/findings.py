@@ -57,16 +57,29 @@ def _group(findings: Sequence[Finding], everything: bool) -> Iterator[Renderable
         (f" {explain(first.code).title} ({_share(findings):.0%})", "bold"),
     )
     brief = first.severity is Severity.NOTE and not everything
-    shown = findings if everything else findings[: 1 if brief else _SHOWN_PER_RULE]
-    for it in shown:
-        place = "  ".join(filter(None, (it.module, it.shapes, _location(it))))
-        yield Text(f"  {it.share:6.1%}  {it.message}")
-        if place:
-            yield Text(f"          {place}", "dim")
-    if rest := findings[len(shown) :]:
+    alike = [[it] for it in findings] if everything else _alike(findings)
+    shown = len(alike) if everything else 1 if brief else _SHOWN_PER_RULE
+    for same in alike[:shown]:
+        yield Text(f"  {_share(same):6.1%}  {same[0].message}")
+        lines = ("  ".join(filter(None, (_modules(same), _location(same[0])))), same[0].shapes)
+        yield from (Text(f"          {line}", "dim") for line in lines if line)
+    if rest := [it for same in alike[shown:] for it in same]:
         yield Text(f"  {_share(rest):6.1%}  in {len(rest)} more place(s)")
     for label, text in [("why", first.why)] * (not brief) + [("remedy", first.remedy)]:
         yield Text(textwrap.indent(textwrap.fill(f"{label}: {text}", 96), "  "))
+
+
+def _alike(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """The repeats of one block come together, the costliest group first."""
+    groups: dict[object, list[Finding]] = {}
+    for it in findings:
+        groups.setdefault((it.message, it.shapes, it.file, it.line), []).append(it)
+    return sorted(groups.values(), key=lambda it: -_share(it))
+
+
+def _modules(findings: Sequence[Finding]) -> str:
+    first = findings[0].module
+    return f"{first} and {len(findings) - 1} more" if first and findings[1:] else first
 
 
 def _is_minor(findings: Sequence[Finding]) -> bool:
@@ -74,8 +87,8 @@ def _is_minor(findings: Sequence[Finding]) -> bool:
 
 
 def _in_one_line(findings: Sequence[Finding]) -> Text:
-    first, more = findings[0], f" and {len(findings) - 1} more" * (len(findings) > 1)
-    place = f" ({first.module}{more})" if first.module else ""
+    first = findings[0]
+    place = f" ({_modules(findings)})" if first.module else ""
     return Text.assemble((f"note {first.code} ", "cyan"), first.message, (place, "dim"))
 
 
@@ -94,7 +107,9 @@ def _relative(file: str) -> str:
 
 
 def _location(finding: Finding) -> str:
-    return f"{_relative(finding.file)}:{finding.line}" if finding.file else ""
+    if not finding.file:
+        return ""
+    return f"{_relative(finding.file).rpartition('site-packages/')[2]}:{finding.line}"
 
 
 def _annotation(finding: Finding) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from deploykit.bench.samples import Round, Samples
+from deploykit.bench.samples import RawSamples, Round
 from deploykit.devices.cores import Sensor
 from deploykit.runner.protocol import Sample
 
@@ -21,7 +21,7 @@ class Reading:
     value: float
 
 
-def readings(samples: Samples, done: Round) -> Iterator[Reading]:
+def readings(samples: RawSamples, done: Round) -> Iterator[Reading]:
     """What the device does not expose has no readings."""
     spans = list(pairwise(done.measurement.samples))
     # The last ends with the process, and may be too short for the clocks' ticks.

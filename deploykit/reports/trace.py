@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from deploykit.bench.samples import Samples, read_samples
+from deploykit.bench.samples import RawSamples, read_samples
 from deploykit.reports.timeline import readings
 from deploykit.results import Row, Run
 
@@ -22,7 +22,7 @@ def render_trace(run: Run) -> str:
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events})
 
 
-def _events(row: Row, samples: Samples, origin_s: float) -> Iterator[dict[str, Any]]:
+def _events(row: Row, samples: RawSamples, origin_s: float) -> Iterator[dict[str, Any]]:
     clock = " (emulated clock)" if row.device.emulated else ""
     yield {
         "ph": "M",

@@ -15,6 +15,7 @@ from torch.fx import Node
 from deploykit.backends.xnnpack.support import MAX_RANK
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import (
+    REARRANGEMENTS,
     arguments,
     aten,
     first_input,
@@ -25,17 +26,16 @@ from deploykit.graph.nodes import (
 )
 from deploykit.rulebook.rule import Context, Match
 
-_MOVES = (aten.reshape.default, aten.permute.default)
 _PERMUTE_WEIGHT = 3  # In reshapes.
 
 Factor = tuple[int, int]  # A run of the source's memory: its size and its stride.
 
 
 def match(node: Node, context: Context) -> Match | None:
-    if not (is_op(node, *_MOVES) and is_float(node)):
+    if not (is_op(node, *REARRANGEMENTS) and is_float(node)):
         return None
     chain = [node]
-    while is_op(earlier := first_input(chain[0]), *_MOVES) and len(earlier.users) == 1:
+    while is_op(earlier := first_input(chain[0]), *REARRANGEMENTS) and len(earlier.users) == 1:
         chain.insert(0, earlier)
     source, result = first_input(chain[0]), generic_shape(node)
     factors = _trace(chain)

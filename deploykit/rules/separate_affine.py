@@ -16,6 +16,7 @@ from deploykit.graph import builder
 from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap, along_axis
 from deploykit.graph.nodes import (
+    REARRANGEMENTS,
     aten,
     constant,
     first_input,
@@ -28,7 +29,6 @@ from deploykit.rulebook.rule import Context, Match
 
 BACKENDS = ("xnnpack", "qnnpack")
 _AFFINE = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor)
-_MOVES = (aten.reshape.default, aten.permute.default)
 _LARGEST = 1e3  # Beyond this it is a mask, or would swamp the weights' int8 range.
 _MESSAGE = "a constant scale or shift is a separate pass over the tensor"
 
@@ -42,7 +42,11 @@ def match(node: Node, context: Context) -> Match | None:
     if (scale == 1).all() and not shift.any():
         return Match(_MESSAGE, lambda _: source, waste=1.0)
     moves = []
-    while scale.numel() == shift.numel() == 1 and is_op(source, *_MOVES) and len(source.users) == 1:
+    while (
+        scale.numel() == shift.numel() == 1
+        and is_op(source, *REARRANGEMENTS)
+        and len(source.users) == 1
+    ):
         moves.append(source)
         source = first_input(source)
     if (layer := LinearMap.of(source)) and len(source.users) == 1:

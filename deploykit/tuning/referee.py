@@ -33,7 +33,7 @@ class Entrant:
         return f"{self.artifact.manifest.sha256}/{self.threads}"
 
 
-class Outcome(Record):
+class Duel(Record):
     value: float
     ratio: float
     sqnr_db: float  # On the device.
@@ -41,7 +41,7 @@ class Outcome(Record):
 
 class _Journal(Record):
     format: Literal[1] = 1
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, Duel]
     profiles: dict[str, dict[str, float]]
 
 
@@ -69,7 +69,7 @@ class Referee:
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def compare(self, challenger: Entrant, holder: Entrant) -> Outcome:
+    def compare(self, challenger: Entrant, holder: Entrant) -> Duel:
         """Times are taken in turn, so that heat and background load weigh on both alike."""
         key = f"{challenger.key} {holder.key}"
         if key not in self._journal.outcomes:
@@ -86,7 +86,7 @@ class Referee:
             sqnr = worst_sqnr_db(
                 challenger.artifact.reference_outputs(), runs[challenger.key].arrays()
             )
-            self._journal.outcomes[key] = Outcome(
+            self._journal.outcomes[key] = Duel(
                 value=median(values), ratio=median(ratios), sqnr_db=sqnr
             )
             write_atomically(self._path, self._journal.model_dump_json())

@@ -18,7 +18,7 @@ from deploykit.target import Budgets, Target
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ModelRequest:
     """Checked as far as that goes without torch or a device."""
 
     source: Subject | ModelSource
@@ -53,7 +53,7 @@ class Model:
 
 def open_model(
     config: ModelConfig, folder: Path, flags: ExportOptions, backends: Sequence[Backend]
-) -> Model:
+) -> ModelRequest:
     """`flags` are the command's own options, which win wherever they are not the default."""
     inputs = folder / config.inputs if config.inputs else None
     if inputs and not inputs.exists():
@@ -68,6 +68,7 @@ def open_model(
     configured = ExportOptions(
         precision=config.precision,
         min_sqnr=config.min_sqnr,
+        check_slices=config.check_slices,
         calibration=config.calibration and folder / config.calibration,
         recipe=config.recipe and folder / config.recipe,
         rewrite=config.rewrite,
@@ -81,14 +82,14 @@ def open_model(
     }
     chosen = backends or ([flags.backend] if "backend" in given else config.backend)
     options = [replace(replace(configured, **given), backend=it) for it in dict.fromkeys(chosen)]
-    return Model(source, config, options, inputs)
+    return ModelRequest(source, config, options, inputs)
 
 
 @dataclass
 class Lineup:
     """Exports each model once for each target."""
 
-    models: Sequence[Model]
+    models: Sequence[ModelRequest]
     scratch: Path
     budgets: Budgets
     with_stock: bool
@@ -114,7 +115,7 @@ class Lineup:
             ]
         return [[replace(it) for it in group] for group in self._entries[target]]
 
-    def _subjects(self, model: Model, target: Target) -> list[Subject]:
+    def _subjects(self, model: ModelRequest, target: Target) -> list[Subject]:
         if isinstance(model.source, Subject):
             return [replace(model.source, name=model.name)]
         from deploykit.exporting.api import export_beside_stock  # Loads torch.

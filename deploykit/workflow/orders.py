@@ -85,6 +85,8 @@ class OrderBook:
         if not _complete(rows, wanted, task.settings):
             return False
         log.info("Keeping the earlier result of %s on %s", entry.subject.name, rows[0].device.id)
+        # Budgets may have changed since.
+        rows = [it if it.role == "baseline" else entry.judge(it, it.comparison) for it in rows]
         self._recorder.adopt(self._positions[entry], self._earlier, rows)
         return True
 

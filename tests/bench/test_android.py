@@ -10,7 +10,7 @@ from deploykit.bench.samples import read_samples
 from deploykit.devices.conditions import parse_conditions
 from deploykit.devices.direct import DirectDevice
 from tests.support.android import BATTERY, CPUS, THERMAL, ZONES
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 
 
 @pytest.fixture
@@ -115,10 +115,10 @@ def test_a_probed_target_recognises_its_device_and_no_other(android, tiny, tmp_p
     def run(name):
         return invoke("push-and-bench", tiny, "--device", android.address, "--target", name)
 
-    assert_refused(run("pixel-6"), 2, "is the model Pixel 6, but the device's is Testa 5")
+    assert_exits(run("pixel-6"), 2, "is the model Pixel 6, but the device's is Testa 5")
     android.set_properties(ro_soc_model="T600", ro_product_cpu_abilist="arm64-v8a")
-    assert_refused(run(path), 2, "is the SoC T500, but the device's is T600")
-    assert_refused(run("arm32-neon"), 2, "needs armeabi-v7a", "64-bit only")
+    assert_exits(run(path), 2, "is the SoC T500, but the device's is T600")
+    assert_exits(run("arm32-neon"), 2, "needs armeabi-v7a", "64-bit only")
 
 
 def test_a_32_bit_system_on_64_bit_cores_gets_the_32_bit_runner(android, bench):

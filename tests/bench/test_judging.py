@@ -8,7 +8,7 @@ from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
 import deploykit
 from deploykit.bench.samples import read_samples
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 
 QUICK = ("--threads", "1", "--warmup", "3", "--iterations", "20", "--no-profile")
 
@@ -54,28 +54,26 @@ def test_a_slower_model_fails_against_a_baseline_that_is_run_again(tiny, heavy, 
     bench(gone, tmp_path / "old", *QUICK, "--rounds", "5")
     shutil.rmtree(gone)
     result = bench(heavy, tmp_path / "new", *QUICK, "--baseline", tmp_path / "old")
-    assert_refused(result, 1, "heavy is slower: latency +")
+    assert_exits(result, 1, "heavy is slower: latency +")
     new, old = rows_of(tmp_path / "new")
     assert (new["status"], old["name"], old["role"]) == ("slower", "heavy (baseline)", "baseline")
     assert new["rounds"] == old["rounds"] >= 7
-    assert_refused(
-        invoke("compare", tmp_path / "old", tmp_path / "new"), 1, "slower", "timed apart"
-    )
-    assert_refused(invoke("compare", tmp_path / "new", tmp_path / "old"), 0, "faster")
+    assert_exits(invoke("compare", tmp_path / "old", tmp_path / "new"), 1, "slower", "timed apart")
+    assert_exits(invoke("compare", tmp_path / "new", tmp_path / "old"), 0, "faster")
 
 
 def test_a_run_may_be_its_own_baseline_and_counts_are_compared_exactly(tiny, phone, tmp_path):
     program = shutil.copy(tiny / "model.pte", tmp_path / "bare.pte")
     bench(program, tmp_path / "run", "--no-profile", device="virtual")
     again = bench(program, tmp_path / "run", "--baseline", tmp_path / "run", device="virtual")
-    assert_refused(again, 0, "bare is same: instructions")
+    assert_exits(again, 0, "bare is same: instructions")
     assert [len(list((tmp_path / "run" / it).iterdir())) for it in ("artifacts", "samples")] == [
         1,
         2,
     ]
     bench(program, tmp_path / "host", *QUICK, "--rounds", "1")
     compared = invoke("compare", tmp_path / "run", tmp_path / "host")
-    assert_refused(compared, 0, "inconclusive", "The device differs", "The ABI differs")
+    assert_exits(compared, 0, "inconclusive", "The device differs", "The ABI differs")
 
 
 def test_nothing_to_pair_with_is_bad_usage(tiny, heavy, artifact, tmp_path):
@@ -83,11 +81,9 @@ def test_nothing_to_pair_with_is_bad_usage(tiny, heavy, artifact, tmp_path):
     bench(tiny, tmp_path / "two", heavy, *once)
     bench(artifact.folder, tmp_path / "other", *once)
     refused = bench(artifact.folder, tmp_path / "new", "--baseline", tmp_path / "two")
-    assert_refused(refused, 2, "Nothing pairs")
-    assert_refused(
-        bench(tiny, tmp_path / "new", "--baseline", tmp_path / "two", "--threads", "2"), 2
-    )
-    assert_refused(invoke("compare", tmp_path / "two", tmp_path / "other"), 2, "Nothing pairs")
+    assert_exits(refused, 2, "Nothing pairs")
+    assert_exits(bench(tiny, tmp_path / "new", "--baseline", tmp_path / "two", "--threads", "2"), 2)
+    assert_exits(invoke("compare", tmp_path / "two", tmp_path / "other"), 2, "Nothing pairs")
     assert not (tmp_path / "new").exists()
 
 
@@ -96,7 +92,7 @@ def test_time_budgets_are_judged_only_on_a_real_clock(device, base, tiny, phone,
     budgets = "latency_ms = 1e-9\nmemory_mb = 999\nsize_mb = 1e-6\nmin_sqnr_db = 60"
     (tmp_path / "t.toml").write_text(f'extends = "{base}"\n[budgets]\n{budgets}')
     arguments = ("--target", tmp_path / "t.toml", *QUICK, "--rounds", "1")
-    assert_refused(bench(tiny, tmp_path / "run", *arguments, device=device), 1, "size_mb is")
+    assert_exits(bench(tiny, tmp_path / "run", *arguments, device=device), 1, "size_mb is")
     (row,) = rows_of(tmp_path / "run")
     assert row["status"] == "over_budget"
     timed = None if device == "virtual" else False
@@ -107,7 +103,7 @@ def test_time_budgets_are_judged_only_on_a_real_clock(device, base, tiny, phone,
     "flag", [("--rate", "0"), ("--threads", "0"), ("--rounds", "-1"), ("--threshold", "nan")]
 )
 def test_a_senseless_setting_is_named(flag, tiny, tmp_path):
-    assert_refused(bench(tiny, tmp_path, *flag), 2, f"{flag[0]} cannot be")
+    assert_exits(bench(tiny, tmp_path, *flag), 2, f"{flag[0]} cannot be")
 
 
 def test_a_run_cannot_point_outside_its_folder(tiny, tmp_path):
@@ -115,4 +111,4 @@ def test_a_run_cannot_point_outside_its_folder(tiny, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     results["results"][0]["samples"] = "samples/../../secret.json"
     (tmp_path / "results.json").write_text(json.dumps(results))
-    assert_refused(invoke("report", tmp_path), 2, "samples")
+    assert_exits(invoke("report", tmp_path), 2, "samples")

@@ -6,7 +6,7 @@ import pytest
 import deploykit
 from deploykit import ExportOptions
 from deploykit.findings import Severity
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 from tests.support.models import BENCHMARKS, CASES, write_model
 
 
@@ -50,6 +50,19 @@ def test_squeeze_excite_and_pruning_are_named_as_costing_nothing_here():
     assert not pruned.fails()
 
 
+def test_repeated_blocks_are_shown_once_unless_all_are_asked_for(tmp_path):
+    body = """
+    def build():
+        layers = [nn.Conv2d(8, 8, 7, padding=3, groups=8) for _ in range(4)]
+        return nn.Sequential(*layers).eval(), torch.randn(1, 8, 20, 20)
+    """
+    arguments = ("check", write_model(tmp_path / "model.py", body), "--select", "DK101")
+    brief, whole = invoke(*arguments).stdout, invoke(*arguments, "--all").stdout
+    message = first(report(tmp_path / "model.py"), "DK101").message
+    assert (brief.count(message), whole.count(message)) == (1, 4)
+    assert "and 3 more" in brief
+
+
 def test_mobilenet_passes():
     assert not report(BENCHMARKS / "mobilenet_v2.py").fails()
 
@@ -86,7 +99,7 @@ def test_a_missing_kernel_is_an_error(tmp_path):
         "--fail-on",
         "error",
     )
-    assert_refused(result, 1, "error DK201", "convolution has no kernel")
+    assert_exits(result, 1, "error DK201", "convolution has no kernel")
 
 
 def test_formats_filters_and_exit_codes(conv_net):
@@ -101,8 +114,8 @@ def test_formats_filters_and_exit_codes(conv_net):
         "XNNPACK IGEMM"
     ] * 2 + ["XNNPACK GEMM"]
     assert invoke("check", conv_net, "--ignore", "2").exit_code == 0
-    assert_refused(invoke("check", conv_net, "--select", "DK999"), 2, "no rule")
-    assert_refused(invoke("check", conv_net, "--ignore", "haed"), 2, "matches no module")
+    assert_exits(invoke("check", conv_net, "--select", "DK999"), 2, "no rule")
+    assert_exits(invoke("check", conv_net, "--ignore", "haed"), 2, "matches no module")
 
 
 def test_a_module_name_cannot_forge_a_github_command(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from deploykit.devices.direct import DirectDevice
 from deploykit.devices.facts import probe
 from deploykit.devices.virtual.machine import free_port
 from deploykit.target import BenchSettings
-from tests.support.commands import assert_refused, invoke, rows_of, spawn
+from tests.support.commands import assert_exits, invoke, rows_of, spawn
 from tests.support.models import write_model
 
 
@@ -118,10 +118,10 @@ def test_a_bare_program_runs_on_synthetic_or_given_inputs(artifact, tmp_path):
     ]
     assert seen == [("synthetic", None, "ok"), ("user", None, "ok")]
     np.save(tmp_path / "picture.npy", np.zeros((24, 24, 3)))
-    assert_refused(
+    assert_exits(
         invoke(*common, "--inputs", tmp_path / "picture.npy"), 2, "[24, 24, 3]", "[1, 3, 24, 24]"
     )
-    assert_refused(invoke(*common, "--method", "encode"), 2, "no method 'encode'", "forward")
+    assert_exits(invoke(*common, "--method", "encode"), 2, "no method 'encode'", "forward")
 
 
 def test_outputs_that_differ_on_the_device_fail_the_run(artifact, tmp_path):
@@ -130,14 +130,14 @@ def test_outputs_that_differ_on_the_device_fail_the_run(artifact, tmp_path):
     result = invoke(
         "push-and-bench", folder, "--device", "host", "--rounds", "1", "-o", tmp_path / "run"
     )
-    assert_refused(result, 1, "below the 25 dB")
+    assert_exits(result, 1, "below the 25 dB")
     assert {row["status"] for row in rows_of(tmp_path / "run")} == {"inaccurate"}
 
 
 def test_an_unreachable_device_is_a_row_and_does_not_stop_the_others(artifact, tmp_path):
     address = f"127.0.0.1:{free_port()}"
     devices = ("--device", address, "--device", "host", "--threads", "1", "--rounds", "1")
-    assert_refused(
+    assert_exits(
         invoke("push-and-bench", artifact.folder, *devices, "-o", tmp_path),
         3,
         f"{address}: the device cannot be reached",
@@ -152,10 +152,10 @@ def test_a_device_that_does_not_fit_the_target_is_refused(artifact, baseline_pho
     def run(device, target):
         return invoke("push-and-bench", artifact.folder, "--device", device, "--target", target)
 
-    assert_refused(run(baseline_phone.address, "arm64-dotprod"), 2, "needs dotprod and fp16")
-    assert_refused(run(baseline_phone.address, "host"), 2, "the device runs arm64-v8a")
-    assert_refused(run("virtual", "host"), 2, "no emulated_cpu")
-    assert_refused(run("host", "pixel-99"), 2, "no target", "arm64-baseline")
+    assert_exits(run(baseline_phone.address, "arm64-dotprod"), 2, "needs dotprod and fp16")
+    assert_exits(run(baseline_phone.address, "host"), 2, "the device runs arm64-v8a")
+    assert_exits(run("virtual", "host"), 2, "no emulated_cpu")
+    assert_exits(run("host", "pixel-99"), 2, "no target", "arm64-baseline")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_bad_model_file_gets_one_message_and_exit_code_2(name, content, said, 
     if content is not None:
         (tmp_path / name).write_bytes(content)
     result = invoke("push-and-bench", tmp_path / name, "--device", "host", "-o", tmp_path / "run")
-    assert_refused(result, 2, said)
+    assert_exits(result, 2, said)
     assert result.output.count("error:") == 1
     assert not (tmp_path / "run").exists()
 
@@ -185,18 +185,18 @@ def test_a_bad_model_file_gets_one_message_and_exit_code_2(name, content, said, 
 def test_a_truncated_program_and_a_changed_artifact_are_refused(artifact, tmp_path):
     folder = shutil.copytree(artifact.folder, tmp_path / "artifact")
     (folder / "model.pte").write_bytes(artifact.program.read_bytes()[:-100])
-    assert_refused(invoke("push-and-bench", folder / "model.pte", "--device", "host"), 2, "damaged")
-    assert_refused(invoke("push-and-bench", folder, "--device", "host"), 2, "changed after export")
+    assert_exits(invoke("push-and-bench", folder / "model.pte", "--device", "host"), 2, "damaged")
+    assert_exits(invoke("push-and-bench", folder, "--device", "host"), 2, "changed after export")
 
 
 def test_a_folder_of_other_things_is_not_written_to(artifact, conv_net, tmp_path):
     (tmp_path / "thesis.tex").write_text("precious")
-    assert_refused(
+    assert_exits(
         invoke("push-and-bench", artifact.folder, "--device", "host", "-o", tmp_path),
         2,
         "thesis.tex",
     )
-    assert_refused(invoke("export", conv_net, "-o", tmp_path), 2, "thesis.tex")
+    assert_exits(invoke("export", conv_net, "-o", tmp_path), 2, "thesis.tex")
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from unittest.mock import Mock
 
 import pytest
 
@@ -61,19 +62,21 @@ def test_a_quiet_command_outlasts_the_ten_seconds_of_adb_shell(phone):
         assert device.shell("sleep 11; echo awake").output == "awake\n"
 
 
-def test_a_file_is_pushed_whole_and_once_and_again_if_damaged(device, tmp_path):
+def test_a_file_is_pushed_whole_and_once_and_again_if_damaged(device, tmp_path, monkeypatch):
     local = tmp_path / "data"
     local.write_bytes(os.urandom(1_500_000))
     name = "it's a $(name) é"
-    first, second, third = Store(device), Store(device), Store(device)
-    folder = first.put({name: local}, "data")
+    push = Mock(wraps=device.push)
+    monkeypatch.setattr(device, "push", push)
+    folder = Store(device).put({name: local}, "data")
     assert device.pull(f"{folder}/{name}", 1_500_000) == local.read_bytes()
     with pytest.raises(DeviceError, match="larger than"):
         device.pull(f"{folder}/{name}", 100_000)
-    assert second.put({name: local}, "data") == folder
+    assert Store(device).put({name: local}, "data") == folder
+    assert push.call_count == 1
     device.shell(f"echo damage >>{shlex.quote(f'{folder}/{name}')}")
-    third.put({name: local}, "data")
-    assert [it.pushed_bytes for it in (first, second, third)] == [1_500_000, 0, 1_500_000]
+    Store(device).put({name: local}, "data")
+    assert push.call_count == 2
     assert device.shell(f"ls -A {shlex.quote(folder)} | wc -l").output.strip() == "1"
 
 

@@ -10,7 +10,7 @@ import deploykit
 from deploykit.accuracy import sqnr_db
 from deploykit.model.structure import named_outputs
 from deploykit.runner.protocol import Job
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 from tests.support.models import CASES, like
 
 REFUSED = "gru_variable_length"
@@ -101,5 +101,5 @@ def test_the_manifest_names_structured_outputs_and_dynamic_inputs(exported):
 
 def test_a_gru_of_variable_length_is_refused_with_a_way_round(tmp_path):
     result = invoke("export", CASES / f"{REFUSED}.py", "-o", tmp_path / "out")
-    assert_refused(result, 2, "rnn (GRU) cannot have a dynamic length", "hidden state as an input")
+    assert_exits(result, 2, "rnn (GRU) cannot have a dynamic length", "hidden state as an input")
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,7 @@ from deploykit import ExportOptions, VerificationError
 from deploykit.accuracy import sqnr_db
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.exporting import build_xnnpack
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 from tests.support.models import CASES, Function, export_module, write_model
 
 
@@ -47,6 +47,29 @@ def test_the_sensitive_layers_alone_leave_int8_and_are_named(tmp_path):
     assert set(regions) == {"2", "4"}
     assert regions["4"].startswith("fp32: in int8 it would cause")
     assert manifest.layer_precisions["int8"] == 0.5
+    assert "below the 26 dB required" in manifest.cheaper_plan_problem
+
+
+def test_a_weight_is_written_only_in_the_precision_that_it_runs_in(tmp_path):
+    artifact = export_module(
+        nn.Linear(256, 256), (torch.randn(4, 256),), tmp_path, precision="fp16"
+    )
+    assert artifact.program.stat().st_size == pytest.approx(2 * 256 * 256, rel=0.1)
+
+
+def test_a_faint_channel_keeps_a_layer_from_int8_unless_slices_go_unchecked(tmp_path):
+    layer = nn.Linear(16, 16, bias=False)
+    layer.weight.data[0] /= 200
+    checked, unchecked = (
+        export_module(
+            layer, (torch.randn(128, 16),), tmp_path, precision="int8", check_slices=it
+        ).manifest
+        for it in (True, False)
+    )
+    assert "int8" not in checked.layer_precisions
+    assert "the slice [:, 0] of output" in checked.cheaper_plan_problem
+    assert unchecked.layer_precisions == {"int8": 1.0}
+    assert not unchecked.verification.slices_checked
 
 
 def test_a_wide_layer_stays_in_int8_with_its_outlier_evened_out(tmp_path):
@@ -59,7 +82,7 @@ def test_a_floor_that_nothing_meets_names_the_layer_and_keeps_the_old_artifact(c
     deploykit.export(conv_net, tmp_path, options=ExportOptions(precision="int8"))
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     result = invoke("export", conv_net, "--precision", "fp32", "--min-sqnr", "190", "-o", tmp_path)
-    assert_refused(result, 1, "below the 190 dB required", "The fault starts at 0 (convolution")
+    assert_exits(result, 1, "below the 190 dB required", "The fault starts at 0 (convolution")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -129,7 +152,7 @@ def test_the_stock_flows_wrong_first_call_is_reported_beside_ours(tmp_path):
         "fp32",
     )
     result = invoke("push-and-bench", *arguments, "--with-stock", "--threads", "1", "-o", tmp_path)
-    assert_refused(result, 0, "The stock export of streaming_state_buffer is not right", "call 1")
+    assert_exits(result, 0, "The stock export of streaming_state_buffer is not right", "call 1")
     ours, stock = deploykit.load_run(tmp_path).rows
     assert stock.sqnr_db < 25 < 100 < ours.sqnr_db
 

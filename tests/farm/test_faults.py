@@ -15,7 +15,7 @@ from deploykit.devices.host import HostDevice
 from deploykit.devices.store import Store
 from deploykit.devices.virtual.machine import launch
 from deploykit.errors import DeviceLostError
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.faults import ENDLESS, background, leftovers, runner_pid, wait_until
 from tests.support.relay import Relay
 
@@ -47,7 +47,7 @@ def test_a_device_that_dies_mid_push_keeps_its_finished_row(phone, shell, tiny, 
     with Relay(phone.port, dies_after_bytes=3_000_000) as relay:
         devices = ("--device", relay.address, "--device", "host")
         result = invoke("push-and-bench", tiny, large, *devices, *ONCE, "-o", tmp_path / "run")
-    assert_refused(result, 3, "transfer")
+    assert_exits(result, 3, "transfer")
     assert [status for _, status in statuses(tmp_path / "run")] == [
         "ok",
         "device_failed",
@@ -74,15 +74,13 @@ def test_a_device_that_dies_mid_run_is_replaced_only_in_a_pool(phone, tiny, heav
     assert job.returncode == 0, output
     assert f"{doomed.address}: the connection was lost" in output
     assert [it["device"]["id"] for it in rows_of(tmp_path / "run")] == [phone.address]
-    assert_refused(
-        invoke("push-and-bench", tiny, "--device", doomed.address), 3, "cannot be reached"
-    )
+    assert_exits(invoke("push-and-bench", tiny, "--device", doomed.address), 3, "cannot be reached")
 
 
 def test_a_port_that_accepts_and_never_answers(tiny, tmp_path):
     with Relay() as silent:
         devices = ("--device", silent.address, "--device", "host")
-        assert_refused(
+        assert_exits(
             invoke("push-and-bench", tiny, *devices, *ONCE, "-o", tmp_path), 3, "timed out"
         )
     assert statuses(tmp_path) == [("tiny", "device_failed"), ("tiny", "ok")]
@@ -93,7 +91,7 @@ def test_a_full_data_partition_fails_only_what_does_not_fit(android, tiny, tmp_p
     android.root.shell("mount -t tmpfs -o size=40m,uid=2000 small /data/local/tmp")
     try:
         where = ("--device", android.address, *ONCE, "-o", tmp_path / "run")
-        assert_refused(invoke("push-and-bench", tiny, large, *where), 3, "no space for the model")
+        assert_exits(invoke("push-and-bench", tiny, large, *where), 3, "no space for the model")
         assert leftovers(android.root) == []
     finally:
         android.root.shell("umount /data/local/tmp")
@@ -104,7 +102,7 @@ def test_a_file_corrupted_on_the_device_is_pushed_again(shell, tiny, tmp_path):
     folder = Store(shell).put(deploykit.build_runner().files(), "the runner")
     shell.shell(f"echo x 1<>{folder}/runner")
     result = invoke("push-and-bench", tiny, "--device", "virtual", *ONCE, "-o", tmp_path)
-    assert_refused(result, 0, "Pushing the runner")
+    assert_exits(result, 0, "Pushing the runner")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +123,7 @@ def test_a_runner_that_hangs_or_dies_fails_only_its_row(
     with ThreadPoolExecutor() as threads:
         threads.submit(sabotage)
         result = invoke("push-and-bench", heavy, tiny, "--device", "virtual", *settings)
-    assert_refused(result, 3, said)
+    assert_exits(result, 3, said)
     assert statuses(tmp_path) == [("heavy", status), ("tiny", "ok")]
     assert leftovers(shell) == []
 
@@ -143,7 +141,7 @@ def test_a_killed_host_resumes_with_only_what_is_missing(shell, tiny, heavy, tmp
         f"""for it in {shell.root}/claims/*; do read a b pid <$it; echo 0 1 $pid >$it; done"""
     )
     result = invoke("push-and-bench", *arguments, "--resume")
-    assert_refused(result, 0, "Keeping the earlier result of tiny")
+    assert_exits(result, 0, "Keeping the earlier result of tiny")
     assert rows_of(tmp_path)[0] == before
     assert statuses(tmp_path) == [("tiny", "ok"), ("heavy", "ok")]
     assert leftovers(shell) == []

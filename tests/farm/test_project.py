@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 
 TARGETS = ["arm64-dotprod", "arm64-baseline", "arm32-neon"]
 
@@ -23,7 +23,7 @@ def test_a_bare_command_takes_two_models_to_three_targets(
         target_budgets.arm32-neon.instructions = 1000"""
     )
     monkeypatch.chdir(tmp_path)
-    assert_refused(invoke("push-and-bench", "-o", "run"), 1, "1 over budget, of 6")
+    assert_exits(invoke("push-and-bench", "-o", "run"), 1, "1 over budget, of 6")
     rows = rows_of(tmp_path / "run")
     assert [(it["target"], it["name"]) for it in rows] == [
         (it, name) for it in TARGETS for name in ("tiny", "heavy")
@@ -50,12 +50,24 @@ def test_shards_cover_the_targets_once_and_merge(tiny, tmp_path):
         for it in shards
     ]
     assert codes == [0, 1, 0]
-    assert_refused(
+    assert_exits(
         invoke("merge", *shards, shards[0], "-o", tmp_path / "all"), 1, "1 over budget, of 2"
     )
     for row, target in zip(rows_of(tmp_path / "all"), "ab", strict=True):
         assert row["target"] == target
         assert (tmp_path / "all" / row["artifact"] / "model.pte").is_file()
+
+
+def test_a_resumed_run_is_judged_by_the_budgets_of_today(tiny, tmp_path):
+    def resume(limit):
+        bench = "bench = { threads = 1, rounds = 1, warmup = 0, iterations = 2 }"
+        project = f"models = '{tiny}'\ndevices = 'host'\nbudgets.size_mb = {limit}\n{bench}"
+        (tmp_path / "deploykit.toml").write_text(project)
+        return invoke("push-and-bench", "--project", tmp_path, "--resume", "-o", tmp_path / "run")
+
+    assert_exits(resume(9), 0, "Measuring")
+    assert_exits(resume(1e-6), 1, "Keeping the earlier result", "over budget")
+    assert_exits(resume(9), 0, "Keeping the earlier result")
 
 
 def test_an_adb_servers_devices_are_matched_to_targets(adb, phone, baseline_phone, tiny, tmp_path):
@@ -65,7 +77,7 @@ def test_an_adb_servers_devices_are_matched_to_targets(adb, phone, baseline_phon
     (tmp_path / "p.toml").write_text(f'[pools.lab]\nkind = "adb"\nserver = "{server}"')
     targets = ("--target", "arm64-dotprod", "--target", "pixel-8", "--no-profile")
     pool = ("--project", tmp_path / "p.toml", "--pool", "lab", "-o", tmp_path / "run")
-    assert_refused(
+    assert_exits(
         invoke("push-and-bench", tiny, *targets, *pool), 3, "no device fits target pixel-8"
     )
     seen = [(it["device"]["id"], it["status"]) for it in rows_of(tmp_path / "run")]
@@ -90,4 +102,4 @@ def test_an_adb_servers_devices_are_matched_to_targets(adb, phone, baseline_phon
 )
 def test_a_bad_project_is_refused_with_its_cause(text, said, tiny, tmp_path):
     (tmp_path / "deploykit.toml").write_text(text.replace("MODEL", str(tiny)))
-    assert_refused(invoke("push-and-bench", "--project", tmp_path), 2, said)
+    assert_exits(invoke("push-and-bench", "--project", tmp_path), 2, said)

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.faults import ENDLESS, background, leftovers, runner_pid, wait_until
 from tests.support.stf import TOKEN, Stf
 
@@ -39,7 +39,7 @@ def test_a_free_matching_device_is_leased_used_and_released(stf, tiny, tmp_path)
 def test_a_device_that_proves_to_be_another_is_given_back(stf, tiny, tmp_path):
     stf.add("one")
     (tmp_path / "new.toml").write_text('abi = "arm64"\nfeatures = ["i8mm"]')
-    assert_refused(
+    assert_exits(
         invoke("push-and-bench", tiny, "--pool", "farm", "--target", "new.toml"), 3, "needs i8mm"
     )
     assert (stf.owned, stf.calls.count(LEASE)) == (set(), 1)
@@ -50,15 +50,15 @@ def test_waits_are_bounded_and_a_token_is_never_shown(stf, tiny, monkeypatch):
         return invoke("push-and-bench", tiny, "--pool", "farm", "--wait", "1", "--verbose")
 
     stf.add("taken", using=True)
-    assert_refused(run(), 3, "stayed busy for 1 s")
+    assert_exits(run(), 3, "stayed busy for 1 s")
     stf.refusals = {"GET /devices": [503] * 99}
-    assert_refused(run(), 3, "503")
+    assert_exits(run(), 3, "503")
     monkeypatch.setenv("STF_TOKEN", "wrong-token")
     refused = run()
-    assert_refused(refused, 3, "401", "Check the token in STF_TOKEN")
+    assert_exits(refused, 3, "401", "Check the token in STF_TOKEN")
     assert "wrong-token" not in refused.output
     monkeypatch.delenv("STF_TOKEN")
-    assert_refused(invoke("push-and-bench", tiny, "--pool", "farm"), 2, "STF_TOKEN")
+    assert_exits(invoke("push-and-bench", tiny, "--pool", "farm"), 2, "STF_TOKEN")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -8,7 +8,7 @@ from torch.ao.quantization import DeQuantStub, QuantStub, default_dynamic_qconfi
 
 import deploykit
 from deploykit.accuracy import sqnr_db
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.models import BENCHMARKS, CASES, export_module, like, randomized, write_model
 
 QNNPACK = {"backend": "qnnpack"}
@@ -98,7 +98,7 @@ def test_an_existing_ptl_is_measured_and_profiled_on_its_inputs(tmp_path):
     assert {(it["status"], it["backend"]) for it in rows_of(tmp_path / "run")} == {
         ("ok", "qnnpack")
     }
-    assert_refused(run("old.ptl", "--device", "host"), 2, "--inputs")
-    assert_refused(run("full.ptl", "--device", "host", *given), 2, "_save_for_lite_interpreter")
+    assert_exits(run("old.ptl", "--device", "host"), 2, "--inputs")
+    assert_exits(run("full.ptl", "--device", "host", *given), 2, "_save_for_lite_interpreter")
     arm32 = ("--device", "virtual", "--target", "arm32-neon")
-    assert_refused(run("old.ptl", *arm32, *given), 2, "no 32-bit libtorch", "--backend xnnpack")
+    assert_exits(run("old.ptl", *arm32, *given), 2, "no 32-bit libtorch", "--backend xnnpack")

@@ -1,6 +1,6 @@
 from deploykit.catalog import explanations, rules_page
 from deploykit.rulebook.rule import all_rules
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 from tests.support.models import ROOT
 
 
@@ -29,4 +29,4 @@ def test_explain_takes_a_code_or_a_name():
         == invoke("explain", "large-depthwise").output
     )
     assert "DK201" in invoke("explain").output
-    assert_refused(invoke("explain", "group-nrom"), 2, "Did you mean DK102")
+    assert_exits(invoke("explain", "group-nrom"), 2, "Did you mean DK102")

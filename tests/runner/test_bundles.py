@@ -6,7 +6,7 @@ import pytest
 
 import deploykit
 from deploykit.runner.sdk import EXECUTORCH
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 
 TOOLCHAIN = """set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
@@ -28,7 +28,7 @@ def test_a_runner_on_the_users_toolchain_and_executorch_is_preferred(tiny, phone
     standard, toolchain = deploykit.build_runner(), tmp_path / "my toolchain.cmake"
     toolchain.write_text(TOOLCHAIN)
     build = ("runner", "build", "--toolchain", toolchain, "--executorch")
-    assert_refused(invoke(*build, tmp_path), 2, "no installed ExecuTorch")
+    assert_exits(invoke(*build, tmp_path), 2, "no installed ExecuTorch")
     built = invoke(*build, EXECUTORCH.sdk().folder)
     assert built.exit_code == 0, built.output
     assert built.stdout.strip() == str(deploykit.build_runner().folder) != str(standard.folder)
@@ -44,8 +44,8 @@ def test_a_bundle_moves_whole_or_not_at_all(tmp_path):
     with zipfile.ZipFile(packed) as good, zipfile.ZipFile(tmp_path / "bad.zip", "w") as bad:
         for name in good.namelist():
             bad.writestr(name, good.read(name) + b"!" * (name == "runner"))
-    assert_refused(invoke("runner", "import", tmp_path / "bad.zip"), 2, "SHA-256 differs")
-    assert_refused(invoke("runner", "import", __file__), 2, "no runner bundle")
+    assert_exits(invoke("runner", "import", tmp_path / "bad.zip"), 2, "SHA-256 differs")
+    assert_exits(invoke("runner", "import", __file__), 2, "no runner bundle")
     assert deploykit.build_runner("armeabi-v7a") == standard
     assert invoke("runner", "import", packed).exit_code == 0
     imported = deploykit.build_runner("armeabi-v7a")

@@ -22,7 +22,7 @@ from tests.support.arm32 import (
     programs,
     special_programs,
 )
-from tests.support.commands import assert_refused, invoke, rows_of
+from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.models import Function, export_module
 
 SEEDS = (0, 1)
@@ -90,7 +90,7 @@ def test_an_op_that_it_lacks_is_named_before_any_push(phone, tmp_path):
     (tmp_path / "model.pte").write_bytes(program)
     where = ("--device", "virtual", "--target", "arm32-neon", "-o", tmp_path / "run")
     result = invoke("push-and-bench", tmp_path / "model.pte", *where)
-    assert_refused(result, 2, "lacks XNNSin, aten::cumsum.out", "--executorch")
+    assert_exits(result, 2, "lacks XNNSin, aten::cumsum.out", "--executorch")
     assert "Pushing" not in result.output
 
 

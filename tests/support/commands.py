@@ -25,7 +25,7 @@ def rows_of(folder):
     return results["results"]
 
 
-def assert_refused(result, exit_code, *phrases):
+def assert_exits(result, exit_code, *phrases):
     assert result.exit_code == exit_code, result.output
     assert "Traceback" not in result.output
     for phrase in phrases:

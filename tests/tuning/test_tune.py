@@ -3,7 +3,7 @@ import pytest
 import deploykit
 from deploykit.runner.remote import RemoteRunner
 from deploykit.tuning.referee import Outcome, Referee
-from tests.support.commands import assert_refused, invoke
+from tests.support.commands import assert_exits, invoke
 from tests.support.models import write_model
 
 INT8 = deploykit.ExportOptions(precision="int8")
@@ -68,7 +68,7 @@ def test_real_hardware_is_ranked_by_time_and_tries_threads(tmp_path):
         "0",
     )
     result = invoke("tune", model, *arguments, "-o", tmp_path / "out")
-    assert_refused(result, 0, "CPU time", "2 threads", "stock, fp32", "--recipe")
+    assert_exits(result, 0, "CPU time", "2 threads", "stock, fp32", "--recipe")
 
 
 def test_an_emulated_clock_ranks_nothing(conv_net, phone, tmp_path):
@@ -86,7 +86,7 @@ def test_an_emulated_clock_ranks_nothing(conv_net, phone, tmp_path):
 )
 def test_a_bad_recipe_is_refused(text, said, conv_net, tmp_path):
     (tmp_path / "recipe.json").write_text(text)
-    assert_refused(
+    assert_exits(
         invoke("export", conv_net, "--recipe", tmp_path / "recipe.json", "-o", tmp_path / "out"),
         2,
         said,

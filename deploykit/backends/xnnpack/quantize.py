@@ -43,7 +43,7 @@ def apply_plan(module: GraphModule, plan: Plan, ranges: Ranges) -> GraphModule:
     shield_dequantized(result)
     if any(mode is Mode.FP16 for mode in plan.values()):
         cast_to_half(result)
-    return result
+    return copy_module(result)  # Otherwise the fp32 originals of fp16 weights would be written too.
 
 
 def quantized(module: GraphModule, plan: Plan, ranges: Ranges) -> GraphModule:
