@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from deploykit.documents import Record, read_document
 from deploykit.errors import BadInputError
@@ -69,6 +70,7 @@ class Manifest(Record):
     outputs: tuple[TensorSpec, ...]
     verification: Verification
     layer_precisions: dict[str, float]  # Shares of the weighted layers' multiply-adds.
+    embedding_precisions: dict[str, str] = Field(default_factory=dict)  # Of tables not in fp32.
     rewrites: tuple[Rewrite, ...] = ()
     float_regions: tuple[FloatRegion, ...] = ()
     cheaper_plan_problem: str | None = None  # Why the next cheaper mix of precisions was not taken.

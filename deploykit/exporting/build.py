@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Built:
     float_regions: Sequence[FloatRegion] = ()
     equalized: Sequence[str] = ()
     cheaper_plan_problem: str | None = None
+    embedding_precisions: dict[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 

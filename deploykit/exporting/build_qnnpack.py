@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch.fx import GraphModule, Node
 
 from deploykit.artifact import FloatRegion
@@ -113,13 +112,7 @@ class QnnpackBuilder(ProgramBuilder):
 
     def _holds(self, module: GraphModule, layers: Layers) -> bool:
         result = quantized(module, layers, self._samples.calibration())
-        with torch.no_grad():
-            judgement = self._judge(
-                lambda call: [it.numpy().copy() for it in result(*call)],
-                self._margin_db,
-                hasty=True,
-            )
-        return judgement.problem is None
+        return not self._judge.of_module(result, self._margin_db, hasty=True).problem
 
     def _robust_layers(
         self, module: GraphModule, layers: Layers, reasons: dict[Node, str]

@@ -7,6 +7,7 @@ from functools import cached_property
 from torch.fx import GraphModule
 
 from deploykit.backends.xnnpack.cost import Cpu
+from deploykit.backends.xnnpack.embeddings import shrink_embeddings
 from deploykit.backends.xnnpack.equalize import equalize
 from deploykit.backends.xnnpack.legalize import legalize, limit_table_fusion
 from deploykit.backends.xnnpack.lower import lower
@@ -27,6 +28,7 @@ from deploykit.rulebook.rule import Context, rules_of
 from deploykit.tensors import Array
 
 _NEAR_MISS_DB = 6.0
+_EMBEDDING_MARGIN_DB = 10.0
 _GELU_SUBSTITUTION_DB = 45.0  # Up to this floor, erf may stand in for GELU's tanh form.
 
 
@@ -75,6 +77,7 @@ class XnnpackBuilder(ProgramBuilder):
             module = legalize(module, exact_gelu=exact)
         if modes == {Mode.FP32}:
             return Built(*self._lower_and_judge(module), {Mode.FP32.value: 1.0}, rewrites)
+        module, embeddings = self._with_small_embeddings(module, modes)
         if Mode.INT8 in modes:
             module = limit_table_fusion(module)
         margin = self._margin_db
@@ -93,11 +96,25 @@ class XnnpackBuilder(ProgramBuilder):
             program,
             judgement,
             choice.layer_precisions(),
-            rewrites,
-            choice.float_regions,
-            equalized,
-            choice.cheaper_plan_problem,
+            rewrites=rewrites,
+            float_regions=choice.float_regions,
+            cheaper_plan_problem=choice.cheaper_plan_problem,
+            equalized=equalized,
+            embedding_precisions=embeddings,
         )
+
+    def _with_small_embeddings(
+        self, module: GraphModule, modes: set[Mode]
+    ) -> tuple[GraphModule, dict[str, str]]:
+        """In the smallest format that leaves most of the allowed error to the layers."""
+        int8 = any(it.has_int8_weights for it in modes)
+        for mode in (Mode.INT8, Mode.FP16) if int8 else (Mode.FP16,):
+            smaller, tables = shrink_embeddings(module, mode)
+            if not tables:
+                break
+            if not self._judge.of_module(smaller, _EMBEDDING_MARGIN_DB, hasty=True).problem:
+                return smaller, dict.fromkeys(tables, mode.value)
+        return module, {}
 
     def _search(self, module: GraphModule, modes: set[Mode], named: Mode | None) -> PrecisionSearch:
         with step("Calibrating"):

@@ -180,6 +180,7 @@ class Exporter:
                 problem=built.judgement.problem,
             ),
             layer_precisions=built.layer_precisions,
+            embedding_precisions=built.embedding_precisions,
             rewrites=tuple(built.rewrites),
             float_regions=tuple(built.float_regions),
             cheaper_plan_problem=built.cheaper_plan_problem,

@@ -3,9 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
 from deploykit.accuracy import MAX_SQNR_DB, sqnr_db
 from deploykit.exporting.collapse import MIN_SLICE_SQNR_DB, Collapse, collapsed_slices
 from deploykit.graph.capture import Capture
+from deploykit.graph.state import state_restored
 from deploykit.model.samples import Samples, numpy_dtype
 from deploykit.model.structure import Tensors
 from deploykit.options import ExportOptions
@@ -78,3 +83,18 @@ class Judge:
         if worst[0] < floor:
             problem = f"{worst[1]} is at {worst[0]:.1f} dB, below the {floor:g} dB required"
         return Judgement(worst[0], problem, tuple((key[0], it) for key, it in collapses.items()))
+
+    def of_module(
+        self,
+        module: GraphModule,
+        margin_db: float,
+        *,
+        run: Callable[..., Sequence[Tensor]] | None = None,
+        hasty: bool = False,
+    ) -> Judgement:
+        """Judges a graph in PyTorch, by calling it or `run`, and puts its state back."""
+        forward = run or module
+        with torch.no_grad(), state_restored(module):
+            return self(
+                lambda call: [it.numpy().copy() for it in forward(*call)], margin_db, hasty=hasty
+            )

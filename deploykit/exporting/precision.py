@@ -20,7 +20,6 @@ from deploykit.exporting.collapse import MIN_SLICE_SQNR_DB
 from deploykit.exporting.judge import Judge, Judgement
 from deploykit.graph.linear_maps import multiply_add_shares
 from deploykit.graph.nodes import FLOAT_ONLY, label
-from deploykit.graph.state import state_restored
 from deploykit.progress import Note, log, step
 
 # The price of noise, as powers of ten of the model's cost, and how often that range is halved.
@@ -83,13 +82,7 @@ class PrecisionSearch:
 
     def _simulate(self, plan: Plan, margin_db: float, *, hasty: bool = False) -> Judgement:
         module = quantized(self._module, plan, self._ranges)
-        simulator = Simulator(module)
-        with torch.no_grad(), state_restored(module):
-            judgement = self._judge(
-                lambda call: [it.numpy().copy() for it in simulator.run(*call)],
-                margin_db,
-                hasty=hasty,
-            )
+        judgement = self._judge.of_module(module, margin_db, run=Simulator(module).run, hasty=hasty)
         modes = {mode.value: count for mode, count in Counter(plan.values()).items()}
         log.debug(
             "Simulated %s: %.1f dB, %s", modes, judgement.sqnr_db, judgement.problem or "enough"

@@ -34,8 +34,10 @@ def _lines(manifest: Manifest) -> Iterator[str]:
         yield f"delegate   {manifest.partitions} partition(s); outside it: {listed}"
     for rewrite in manifest.rewrites:
         yield f"rewrote    {rewrite.code} {rewrite.rule}: {_few(rewrite.modules, 2)}"
+    for table, precision in manifest.embedding_precisions.items():
+        yield f"stored     {table} in {precision}"
     if manifest.equalized:
-        yield f"evened out the input channels of {_few(manifest.equalized, 2)}"
+        yield f"evened     the input channels of {_few(manifest.equalized, 2)}"
     for region in manifest.float_regions[:_LISTED_REGIONS]:
         yield f"kept       {region.module} in {region.reason}"
     if rest := manifest.float_regions[_LISTED_REGIONS:]:

@@ -31,6 +31,7 @@ def render_findings(report: CheckReport, *, everything: bool = False) -> Rendera
         f"{sum(it[0].severity is level for it in groups)} {level}(s)"
         for level in reversed(Severity)
     ]
+    total = ", ".join(counts) if groups else "Nothing slow was found"
     hint = "" if everything else " --all lists every place, and each op's kernel."
     return Group(
         Text(heading, "bold"),
@@ -38,7 +39,7 @@ def render_findings(report: CheckReport, *, everything: bool = False) -> Rendera
         *(line for it in groups if it not in minor for line in _group(it, everything)),
         *([Text(f"\nUnder {_MINOR_SHARE:.0%} each:", "bold")] if minor else []),
         *map(_in_one_line, minor),
-        Text(f"\n{', '.join(counts)}.{hint}"),
+        Text(f"\n{total}.{hint}"),
     )
 
 

@@ -51,7 +51,7 @@ def int8_nodes(graph: Graph, layers: Layers, *, avoid_slow: bool = True) -> set[
     return found
 
 
-def quantized(source: GraphModule, layers: Layers, calibration: Iterable[Tensors]) -> nn.Module:
+def quantized(source: GraphModule, layers: Layers, calibration: Iterable[Tensors]) -> GraphModule:
     """A module of its own, in the state that `source` is in."""
     torch.backends.quantized.engine = "qnnpack"
     module, qconfigs = _translated(source, layers)

@@ -1,0 +1,124 @@
+"""What each release wrote must open, whole, in every later one. Never edit format_*/.
+
+The repository holds no binaries, so the programs and arrays, whose formats are ExecuTorch's and
+NumPy's, are made again from the model; only the programs' SHA-256 changes in the stored text.
+"""
+
+import hashlib
+import json
+import re
+import runpy
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+
+import deploykit
+from deploykit.bench.samples import read_samples
+from deploykit.documents import read_document
+from deploykit.project import find_project
+from deploykit.reports.api import REPORTS
+from deploykit.runner.bundle import read_bundle
+from tests.support.commands import assert_exits, invoke, rows_of
+
+BRIEFLY = ("--device", "host", "--threads", "1", "--rounds", "1", "--iterations", "2")
+
+
+@pytest.fixture(scope="module", params=["format_1"])
+def _restored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    shutil.copytree(Path(__file__).with_name(request.param), folder, dirs_exist_ok=True)
+    model, example = runpy.run_path(str(folder / "model.py"))["build"]()
+    exported = torch.export.export(model, example)
+    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
+    program = edge.to_executorch().buffer
+    for manifest in folder.rglob("manifest.json"):
+        manifest.with_name("model.pte").write_bytes(program)
+        np.save(manifest.with_name("input0.npy"), example[0])
+        np.save(manifest.with_name("output0.npy"), model(*example).detach())
+    digest = hashlib.sha256(program).hexdigest()
+    for path in folder.rglob("*.json"):
+        path.write_text(re.sub(r'(?<=sha256": ")\w+', digest, path.read_text()))
+    return folder
+
+
+@pytest.fixture
+def stored(_restored, tmp_path):
+    return shutil.copytree(_restored, tmp_path / "stored")
+
+
+def assert_keeps(loaded, content):
+    """Everything in `content` is in `loaded`, which may have more keys."""
+    if hasattr(loaded, "model_dump"):
+        loaded = loaded.model_dump(mode="json")
+    if isinstance(content, dict):
+        for key in content.keys() - {"format"}:
+            assert_keeps(loaded[key], content[key])
+    elif isinstance(content, list):
+        for pair in zip(loaded, content, strict=True):
+            assert_keeps(*pair)
+    else:
+        assert loaded == content or loaded == [content]
+
+
+def content_of(path):
+    return (tomllib if path.suffix == ".toml" else json).loads(path.read_text())
+
+
+def test_nothing_is_lost_in_reading(stored):
+    run = deploykit.load_run(stored / "run")
+    recipe = deploykit.Recipe.of(deploykit.ExportOptions(recipe=stored / "artifact"))
+    documents = {
+        "artifact/manifest.json": deploykit.load_artifact(stored / "artifact").manifest,
+        "artifact/recipe.json": recipe,
+        "run/results.json": {"results": run.rows},
+        "target.toml": deploykit.load_target(stored / "target.toml"),
+        "deploykit.toml": find_project(stored)[0],
+        "bundle.json": read_bundle(stored).manifest,
+        "check.json": read_document(stored / "check.json", deploykit.CheckReport, ""),
+        **{f"run/{it.samples}": read_samples(run, it) for it in run.rows if it.samples},
+    }
+    for name, loaded in documents.items():
+        assert_keeps(loaded, content_of(stored / name))
+
+
+def test_the_run_is_reported_compared_and_merged(stored, tmp_path):
+    run = stored / "run"
+    assert "stock export takes" in invoke("report", run).output
+    assert all((run / it.file).stat().st_size for it in REPORTS.values())
+    assert [it.comparison.ratio for it in deploykit.compare(run, run).pairs if it.comparison] == [1]
+    assert deploykit.merge([run], tmp_path / "merged").rows == deploykit.load_run(run).rows
+
+
+def test_the_artifact_is_measured_with_the_run_as_its_baseline(stored, tmp_path):
+    baseline = ("--baseline", stored / "run", "-o", tmp_path / "run")
+    assert_exits(invoke("push-and-bench", stored / "artifact", *BRIEFLY, *baseline), 0)
+    seen = [(it["role"], it["sqnr_db"] > 90) for it in rows_of(tmp_path / "run")]
+    assert seen == [("subject", True), ("baseline", True)]
+
+
+def test_the_project_replays_the_recipe_for_the_target(stored, tmp_path):
+    assert_exits(invoke("push-and-bench", "--project", stored, *BRIEFLY, "-o", tmp_path / "run"), 0)
+    seen = [(it["name"], it["target"], it["precision"]) for it in rows_of(tmp_path / "run")]
+    assert seen == [("model", "desk", "fp32"), ("model (stock)", "desk", "fp32")]
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("artifact/manifest.json", "push-and-bench artifact --device host"),
+        ("artifact/recipe.json", "export model.py --recipe artifact -o out"),
+        ("run/results.json", "report run"),
+        ("run/samples/*.json", "report run"),
+    ],
+)
+def test_a_newer_format_is_refused_before_its_keys_are_read(file, command, stored, monkeypatch):
+    for path in stored.glob(file):
+        path.write_text('{"format": 99, "new_key": 1}')
+    monkeypatch.chdir(stored)
+    assert_exits(invoke(*command.split()), 2, "has format 99", "Upgrade deploykit")
