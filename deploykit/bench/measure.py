@@ -27,7 +27,7 @@ from deploykit.runner.remote import RemoteRunner
 from deploykit.target import Target
 
 # An emulator is slow and its counter exact; real hardware is fast and noisy.
-_EMULATED_ITERATIONS = 2
+_EMULATED_ITERATIONS, _EMULATED_ROUND_S = 2, 0.1  # One call is enough, if it is that long.
 _ROUND_S, _PACED_ROUND_CALLS, _MOST_ITERATIONS, _BUDGET_S = 0.4, 20, 2000, 20.0
 _PROFILE_PASSES, _PROFILE_WARMUP = 3, 3
 
@@ -90,7 +90,8 @@ class _Session:
 
     def _contestant(self, subject: Subject, threads: int) -> Contestant:
         settings, emulated = self._settings, self._facts.emulated
-        round_s = max(_ROUND_S, _PACED_ROUND_CALLS / settings.rate_hz if settings.rate_hz else 0)
+        paced_s = _PACED_ROUND_CALLS / settings.rate_hz if settings.rate_hz else 0
+        round_s = max(_EMULATED_ROUND_S if emulated else _ROUND_S, paced_s)
         job = Job(
             program=subject.program,
             method=subject.method,
@@ -100,7 +101,7 @@ class _Session:
             warmup=0 if emulated and settings.warmup is None else settings.warmup,
             iterations=settings.iterations
             or (_EMULATED_ITERATIONS if emulated else _MOST_ITERATIONS),
-            time_limit_s=0.0 if settings.iterations or emulated else round_s,
+            time_limit_s=0.0 if settings.iterations else round_s,
             rate_hz=settings.rate_hz,
             sensors=[it.path for it in self._facts.sensors],
         )

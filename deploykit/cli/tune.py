@@ -27,6 +27,14 @@ from deploykit.options import ExportOptions
     metavar="SECONDS",
     help="When to stop trying changes.",
 )
+@click.option(
+    "--timeout",
+    "timeout_s",
+    default=1800.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="For one measurement.",
+)
 @export_options("auto")
 @click.option("-o", "--output", type=PATH, required=True, help="The artifact folder.")
 def tune(model: str, budget: float, options: ExportOptions, output: Path, **choices: Any) -> None:

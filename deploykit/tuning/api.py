@@ -17,6 +17,7 @@ from deploykit.options import ExportOptions
 from deploykit.progress import log, step
 from deploykit.recipe import Recipe
 from deploykit.runner.api import build_runner
+from deploykit.runner.remote import DEFAULT_TIMEOUT_S
 from deploykit.source import ModelSource
 from deploykit.target import Target, TargetLike, load_target
 from deploykit.trials import Objective, Tuning
@@ -35,12 +36,13 @@ def tune(
     objective: Objective | None = None,
     threads: Sequence[int] = (),
     budget_s: float = DEFAULT_BUDGET_S,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> Tuning:
     """Write the best artifact that meets the floor, with its recipe. Run again, it resumes."""
     deadline = time.monotonic() + budget_s
     source, folder, options = ModelSource.parse(model), Path(output), options or ExportOptions()
     require_artifact_folder(folder)
-    start, wanted = Recipe.of(options), BenchOptions(threads=threads)
+    start, wanted = Recipe.of(options), BenchOptions(threads=threads, timeout_s=timeout_s)
     with ExitStack() as stack:
         named = [load_target(target)] if target else []
         ((station, hardware),) = assign([device] if device else [], named, stack)
@@ -52,10 +54,10 @@ def tune(
         facts = station.facts or probe(connection)
         ranking = _objective(objective, facts)
         counts = _thread_counts(wanted.threads, hardware, facts, ranking)
-        session = {"export": exporter.digest, "device": station.id, "objective": ranking}
-        journal = cache_dir() / "tuning" / f"{combined_digest(session)}.json"
+        setting = {"export": exporter.digest, "device": station.id, "objective": ranking}
+        journal = cache_dir() / "tuning" / f"{combined_digest(setting)}.json"
         cores = pinned_cores(hardware.bench.pin, hardware, facts, station.id)
-        referee = Referee(connection, bundle, cores, ranking, journal)
+        referee = Referee(connection, bundle, cores, ranking, journal, wanted.timeout_s)
         if referee.resumed:
             log.info("Resuming with the measurements of an unfinished run")
         with step(f"Tuning {source.name} on {station.id}", budget_s):

@@ -23,10 +23,10 @@ class Change:
 
 
 def promising_changes(
-    recipe: Recipe, manifest: Manifest, profile: Mapping[str, float]
+    recipe: Recipe, manifest: Manifest, profile: Mapping[str, float] | None
 ) -> list[Change]:
     """Those that touch the most time come first."""
-    if manifest.backend != "xnnpack":  # The patterns are of XNNPACK's kernel names.
+    if profile is None or manifest.backend != "xnnpack":  # The patterns name XNNPACK's kernels.
         return [change for _, change in _changes(recipe, manifest)]
     weighed = [
         (sum(share for name, share in profile.items() if re.search(kernels, name)), change)

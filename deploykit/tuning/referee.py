@@ -53,9 +53,10 @@ class Referee:
         cores: Sequence[int],
         objective: Objective,
         journal: Path,
+        timeout_s: float,
     ) -> None:
         self._device, self._bundle, self._cores = device, bundle, cores
-        self._objective, self._path = objective, journal
+        self._objective, self._path, self._timeout_s = objective, journal, timeout_s
         self._counted: dict[str, Measurement] = {}
         try:
             self._journal = read_document(journal, _Journal, "")
@@ -96,7 +97,9 @@ class Referee:
         """Each kernel's share of an inference."""
         if entrant.key not in self._journal.profiles:
             with self._turn() as runner:
-                kernels = runner.run(replace(self._job(entrant), profile=True)).kernels
+                kernels = runner.run(
+                    replace(self._job(entrant), profile=True), self._timeout_s
+                ).kernels
             total = sum(it.duration_ns for it in kernels) or 1
             self._journal.profiles[entrant.key] = {it.name: 0.0 for it in kernels}
             for it in kernels:
@@ -121,9 +124,9 @@ class Referee:
                 iterations=_MAX_ITERATIONS,
                 time_limit_s=_ROUND_S,
             )
-            return runner.run(timed)
+            return runner.run(timed, self._timeout_s)
         if entrant.key not in self._counted:
-            self._counted[entrant.key] = runner.run(self._job(entrant))
+            self._counted[entrant.key] = runner.run(self._job(entrant), self._timeout_s)
         return self._counted[entrant.key]
 
     def _value(self, measurement: Measurement) -> float:

@@ -64,16 +64,21 @@ class Search:
             winner = self._try(Change(f"{count} threads", winner.recipe), winner, count) or winner
         return winner, gain
 
+    @property
+    def _out_of_time(self) -> bool:
+        return time.monotonic() + self._trial_s > self._deadline
+
     def _improve(self, best: Holder) -> Holder:
         tried: set[str] = set()
         while True:
-            manifest, profile = best.entrant.artifact.manifest, self._referee.profile(best.entrant)
+            manifest = best.entrant.artifact.manifest
+            profile = None if self._out_of_time else self._referee.profile(best.entrant)
             changes = [
                 it
                 for it in promising_changes(best.recipe, manifest, profile)
                 if it.description not in tried
             ]
-            if not changes or time.monotonic() + self._trial_s > self._deadline:
+            if not changes or self._out_of_time:
                 self.untried = [change.description for change in changes]
                 return best
             tried.add(changes[0].description)

@@ -7,14 +7,7 @@ import pytest
 import deploykit
 from deploykit.runner.sdk import EXECUTORCH
 from tests.support.commands import assert_exits, invoke, rows_of
-
-TOOLCHAIN = """set(CMAKE_SYSTEM_NAME Linux)
-set(CMAKE_SYSTEM_PROCESSOR aarch64)
-set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
-set(CMAKE_FIND_ROOT_PATH /usr/aarch64-linux-gnu)
-set(CMAKE_FIND_ROOT_PATH_MODE_INCLUDE ONLY)
-set(CMAKE_FIND_ROOT_PATH_MODE_PACKAGE ONLY)
-"""
+from tests.support.toolchain import GCC_TOOLCHAIN
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +19,7 @@ def standard_again():
 
 def test_a_runner_on_the_users_toolchain_and_executorch_is_preferred(tiny, phone, tmp_path):
     standard, toolchain = deploykit.build_runner(), tmp_path / "my toolchain.cmake"
-    toolchain.write_text(TOOLCHAIN)
+    toolchain.write_text(GCC_TOOLCHAIN)
     build = ("runner", "build", "--toolchain", toolchain, "--executorch")
     assert_exits(invoke(*build, tmp_path), 2, "no installed ExecuTorch")
     built = invoke(*build, EXECUTORCH.sdk().folder)

@@ -1,0 +1,147 @@
+"""Runs every command and example of the README and docs/, on a tiny model.
+
+deploykit's commands run for real, with the fewest rounds; one that names no device gets `host`. make
+and pip do dry runs, and a script is imported, as each of those takes many minutes.
+"""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import deploykit
+from deploykit.project import find_project
+from deploykit.runner.sdk import EXECUTORCH
+from tests.support.commands import invoke
+from tests.support.models import ROOT, write_model
+from tests.support.toolchain import GCC_TOOLCHAIN
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BRIEFLY = {
+    "push-and-bench": ("--rounds", "1", "--warmup", "0", "--iterations", "2"),
+    "tune": ("--budget", "0"),
+}
+MODEL = "def build():\n    return nn.Linear(32, 32).eval(), torch.ones(8, 32)\n"
+SOURCES = ("deploykit", "android_runner", "configs", "benchmarks", "examples", "scripts")
+FILES = ("pyproject.toml", "README.md", "LICENSE", "Makefile", "requirements-bench.txt")
+
+
+def shell(command, **options):
+    done = subprocess.run(["bash", "-ec", command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A clone, with the files that the pages take for granted."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in FILES:
+        shutil.copy(ROOT / name, folder)
+    commit = "git -c user.name=test -c user.email=test@example.com commit --quiet --message=all"
+    shell(f"git init --quiet && git add . && {commit}", cwd=folder)
+    shell(f"{shlex.quote(sys.executable)} -m pip wheel --quiet --no-deps .", cwd=folder)
+    (folder / ".venv").symlink_to(sys.prefix)
+    (folder / "gcc.cmake").write_text(GCC_TOOLCHAIN)
+    for name, shape in (("data.npy", (8, 8, 32)), ("frames.npy", (8, 32))):
+        np.save(folder / name, np.random.default_rng(0).standard_normal(shape))
+    traced = torch.jit.trace(nn.Linear(32, 2), torch.ones(8, 32))
+    traced._save_for_lite_interpreter(str(folder / "old.ptl"))
+    artifact = deploykit.export(write_model(folder / "model.py", MODEL), folder / "artifact")
+    shutil.copy(artifact.program, folder / "other.pte")
+    for name in "abc":
+        (folder / f"{name}.toml").write_text('extends = "host"\nbench.threads = 1')
+    project = 'models = "artifact"\ntargets = ["a.toml", "b.toml", "c.toml"]\ndevices = "host"'
+    (folder / "deploykit.toml").write_text(project)
+    for shard, name in (("1/1", "runs/main"), ("2/3", "run-2"), ("3/3", "run-3")):
+        where = ("--project", folder, "--shard", shard, "-o", folder / name)
+        assert invoke("push-and-bench", *where, *BRIEFLY["push-and-bench"]).exit_code == 0
+    return folder
+
+
+@pytest.fixture
+def reader(checkout, phone, tmp_path, monkeypatch):
+    """Someone who has just opened a page, in a checkout of their own."""
+    monkeypatch.chdir(shutil.copytree(checkout, tmp_path / "checkout", symlinks=True))
+    variables = {
+        "ANDROID_SERIAL": "host",
+        "SERIAL": phone.address,
+        "REPOSITORY": checkout.as_uri(),
+        "PREFIX": EXECUTORCH.sdk().folder,
+        "TOOLCHAIN": "gcc.cmake",
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        "MAKEFLAGS": "n",
+        "PIP_DRY_RUN": 1,
+        "PIP_NO_DEPS": 1,
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("deploykit.tuning.referee._ROUNDS", 1)
+    monkeypatch.syspath_prepend("benchmarks")
+    yield
+    deploykit.forget_runner("arm64-v8a")
+
+
+def commands_of(language, text):
+    lines = text.replace("\\\n", "").splitlines()
+    return lines if language == "sh" else [it[2:] for it in lines if it.startswith("$ ")]
+
+
+def run_command(line, done):
+    program, *words = shlex.split(os.path.expandvars(line), comments=True)
+    if program == "deploykit":
+        words = ["model.py" if it.endswith(".py") and Path(it).is_file() else it for it in words]
+        if words not in done:
+            done.append(words)
+            result = invoke(*words, *BRIEFLY.get(words[0], ()))
+            assert result.exit_code in (0, words[0] == "check"), f"{line}\n{result.output}"
+    elif program.endswith("python") and words[0].endswith(".py"):
+        assert callable(runpy.run_path(words[0])["main"])
+    else:
+        shell(line)
+
+
+def read_toml(page, text):
+    Path("example.toml").write_text(text)
+    (deploykit.load_target if page.stem == "targets" else find_project)("example.toml")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [it for it in PAGES if it.stem != "rules" and BLOCK.search(it.read_text())],
+    ids=lambda it: it.stem,
+)
+def test_a_pages_examples_work(page, reader):
+    done, names = [], {"deploykit": deploykit, "image": torch.ones(8, 32)}
+    for language, text in BLOCK.findall(page.read_text()):
+        if language in ("sh", "console"):
+            for line in commands_of(language, text):
+                run_command(line, done)
+        elif language == "python":
+            exec(text, names)
+        elif language == "toml":
+            read_toml(page, text)
+        else:
+            assert language == "kotlin"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.stem)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings]
