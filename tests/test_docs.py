@@ -1,7 +1,7 @@
 """Runs every command and example of the README and docs/, on a tiny model.
 
-deploykit's commands run for real, with the fewest rounds; one that names no device gets `host`. make
-and pip do dry runs, and a script is imported, as each of those takes many minutes.
+deploykit's commands run for real, with the fewest rounds; one that names no device gets `host`.
+make and pip do dry runs, and a script is imported, as each of those takes many minutes.
 """
 
 import os
@@ -32,6 +32,7 @@ BRIEFLY = {
     "push-and-bench": ("--rounds", "1", "--warmup", "0", "--iterations", "2"),
     "tune": ("--budget", "0"),
 }
+DRY_RUNS = {"make": "make --dry-run", "pip install": "pip install --dry-run --no-deps"}
 MODEL = "def build():\n    return nn.Linear(32, 32).eval(), torch.ones(8, 32)\n"
 SOURCES = ("deploykit", "android_runner", "configs", "benchmarks", "examples", "scripts")
 FILES = ("pyproject.toml", "README.md", "LICENSE", "Makefile", "requirements-bench.txt")
@@ -82,9 +83,6 @@ def reader(checkout, phone, tmp_path, monkeypatch):
         "PREFIX": EXECUTORCH.sdk().folder,
         "TOOLCHAIN": "gcc.cmake",
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
-        "MAKEFLAGS": "n",
-        "PIP_DRY_RUN": 1,
-        "PIP_NO_DEPS": 1,
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
@@ -110,7 +108,7 @@ def run_command(line, done):
     elif program.endswith("python") and words[0].endswith(".py"):
         assert callable(runpy.run_path(words[0])["main"])
     else:
-        shell(line)
+        shell(re.sub(r"^make|pip install", lambda it: DRY_RUNS[it[0]], line))
 
 
 def read_toml(page, text):

@@ -28,7 +28,7 @@ class HostRuntime:
 
     def load(self, program: Path) -> None:
         """Also puts a stateful program back into its initial state."""
-        self._ask("load", str(program))
+        self._ask("load", str(program.absolute()))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         # The runtime reads any input as row-major, whatever its strides say.

@@ -69,6 +69,10 @@ class ProgramBuilder(ABC):
             ) from error
 
     @abstractmethod
+    def rewritten(self, recipe: Recipe) -> tuple[GraphModule, list[Rewrite]]:
+        """A copy of the model's graph after the recipe's rules, and where they applied."""
+
+    @abstractmethod
     def method(self, program: Program) -> Method:
         """What the manifest says about the program."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch.fx import GraphModule, Node
 
-from deploykit.artifact import FloatRegion
+from deploykit.artifact import FloatRegion, Rewrite
 from deploykit.backends.qnnpack import kernels
 from deploykit.backends.qnnpack.lower import lower, operators_of
 from deploykit.backends.qnnpack.quantize import (
@@ -34,6 +34,11 @@ _REMEDY = "Lower --min-sqnr if that accuracy is enough, or use --backend xnnpack
 
 
 class QnnpackBuilder(ProgramBuilder):
+    def rewritten(self, recipe: Recipe) -> tuple[GraphModule, list[Rewrite]]:
+        context = Context.for_qnnpack(recipe.precision)
+        with step("Rewriting"):
+            return rewrite(self._graph, rules_of(recipe, "qnnpack"), context)
+
     def method(self, program: Program) -> Method:
         """A .ptl declares no shapes, so these are the largest that verification saw."""
         outputs = [
@@ -65,9 +70,7 @@ class QnnpackBuilder(ProgramBuilder):
         return built
 
     def _attempt(self, recipe: Recipe) -> Built:
-        with step("Rewriting"):
-            context = Context.for_qnnpack(recipe.precision)
-            module, rewrites = rewrite(self._graph, rules_of(recipe, "qnnpack"), context)
+        module, rewrites = self.rewritten(recipe)
         layers, reasons = self._candidates(module, recipe.precision)
         with step("Quantizing"):
             holds = self._holds(module, layers)

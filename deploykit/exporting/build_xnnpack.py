@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch.fx import GraphModule
 
+from deploykit.artifact import Rewrite
 from deploykit.backends.xnnpack.cost import Cpu
 from deploykit.backends.xnnpack.embeddings import shrink_embeddings
 from deploykit.backends.xnnpack.equalize import equalize
@@ -33,6 +34,11 @@ _GELU_SUBSTITUTION_DB = 45.0  # Up to this floor, erf may stand in for GELU's ta
 
 
 class XnnpackBuilder(ProgramBuilder):
+    def rewritten(self, recipe: Recipe) -> tuple[GraphModule, list[Rewrite]]:
+        context = Context.of(self._cpu, *self._modes(recipe))
+        with step("Rewriting"):
+            return rewrite(self._graph, rules_of(recipe), context)
+
     def method(self, program: Program) -> Method:
         return read_method(self._write(program))
 
@@ -66,15 +72,16 @@ class XnnpackBuilder(ProgramBuilder):
     def _cpu(self) -> Cpu:
         return Cpu.of(self._target)
 
-    def _attempt(self, recipe: Recipe) -> Built:
+    def _modes(self, recipe: Recipe) -> tuple[set[Mode], Mode | None]:
+        """Those that are allowed, and the one that the user named."""
         modes = allowed_modes(recipe.precision, recipe.avoid, has_fp16=self._cpu.has_fp16)
-        named = None if recipe.precision == "auto" else Mode(recipe.precision)
-        with step("Rewriting"):
-            module, rewrites = rewrite(
-                self._graph, rules_of(recipe), Context.of(self._cpu, modes, named)
-            )
-            exact = modes == {Mode.FP32} or self._judge.min_sqnr_db > _GELU_SUBSTITUTION_DB
-            module = legalize(module, exact_gelu=exact)
+        return modes, None if recipe.precision == "auto" else Mode(recipe.precision)
+
+    def _attempt(self, recipe: Recipe) -> Built:
+        modes, named = self._modes(recipe)
+        module, rewrites = self.rewritten(recipe)
+        exact = modes == {Mode.FP32} or self._judge.min_sqnr_db > _GELU_SUBSTITUTION_DB
+        module = legalize(module, exact_gelu=exact)
         if modes == {Mode.FP32}:
             return Built(*self._lower_and_judge(module), {Mode.FP32.value: 1.0}, rewrites)
         module, embeddings = self._with_small_embeddings(module, modes)

@@ -74,6 +74,10 @@ class Exporter:
                 return found
             return self._build_into_cache(recipe, key)
 
+    def rules_used(self, recipe: Recipe) -> list[str]:
+        """Far quicker than exporting to find out."""
+        return [it.rule for it in self._builder.rewritten(recipe)[1]]
+
     def findings(self, precision: str) -> tuple[Finding, ...]:
         """What `check` says, or nothing if it cannot judge the model."""
         path = (

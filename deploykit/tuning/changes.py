@@ -20,6 +20,7 @@ _FORMAT_KERNELS: dict[Format, str] = {
 class Change:
     description: str
     recipe: Recipe
+    added_rule: str | None = None
 
 
 def promising_changes(
@@ -28,13 +29,14 @@ def promising_changes(
     """Those that touch the most time come first."""
     if profile is None or manifest.backend != "xnnpack":  # The patterns name XNNPACK's kernels.
         return [change for _, change in _changes(recipe, manifest)]
-    weighed = [
-        (sum(share for name, share in profile.items() if re.search(kernels, name)), change)
-        for kernels, change in _changes(recipe, manifest)
-    ]
-    return [
-        change for share, change in sorted(weighed, key=lambda it: -it[0]) if share >= _LEAST_SHARE
-    ]
+
+    def share(kernels: str) -> float:
+        if not kernels:  # A change to everything at once is the least likely to win.
+            return _LEAST_SHARE
+        return sum(part for name, part in profile.items() if re.search(kernels, name))
+
+    weighed = sorted(_changes(recipe, manifest), key=lambda it: -share(it[0]))
+    return [change for kernels, change in weighed if share(kernels) >= _LEAST_SHARE]
 
 
 def _changes(recipe: Recipe, manifest: Manifest) -> Iterator[tuple[str, Change]]:
@@ -53,7 +55,11 @@ def _changes(recipe: Recipe, manifest: Manifest) -> Iterator[tuple[str, Change]]
         if rule.optional and rule.name not in recipe.with_rules:
             yield (
                 rule.kernels,
-                Change(f"with {rule.name}", recipe.but(with_rules=(*recipe.with_rules, rule.name))),
+                Change(
+                    f"with {rule.name}",
+                    recipe.but(with_rules=(*recipe.with_rules, rule.name)),
+                    rule.name,
+                ),
             )
         elif not rule.optional and rule.name in applied:
             without = recipe.but(without_rules=(*recipe.without_rules, rule.name))

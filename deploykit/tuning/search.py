@@ -102,6 +102,8 @@ class Search:
     def _measure(
         self, change: Change, holder: Holder | None, threads: int
     ) -> tuple[Trial, Entrant | None]:
+        if change.added_rule and change.added_rule not in self._exporter.rules_used(change.recipe):
+            return Trial(change.description, problem="it matches nothing in this model"), None
         try:
             entrant = Entrant(self._exporter.candidate(change.recipe), threads)
             checked = entrant.artifact.manifest.verification

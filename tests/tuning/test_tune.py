@@ -2,7 +2,7 @@ import pytest
 
 import deploykit
 from deploykit.runner.remote import RemoteRunner
-from deploykit.tuning.referee import Outcome, Referee
+from deploykit.tuning.referee import Duel, Referee
 from tests.support.commands import assert_exits, invoke
 from tests.support.models import write_model
 
@@ -13,7 +13,9 @@ def test_tuning_resumes_shows_what_a_rule_bought_and_its_recipe_replays(
     conv_net, phone, tmp_path, monkeypatch
 ):
     runs, run = [], RemoteRunner.run
-    monkeypatch.setattr(RemoteRunner, "run", lambda self, job: runs.append(job) or run(self, job))
+    monkeypatch.setattr(
+        RemoteRunner, "run", lambda self, job, *rest: runs.append(job) or run(self, job, *rest)
+    )
     hurried = deploykit.tune(
         conv_net, tmp_path / "tuned", device="virtual", options=INT8, budget_s=0
     )
@@ -35,12 +37,21 @@ def test_tuning_resumes_shows_what_a_rule_bought_and_its_recipe_replays(
     assert replayed.manifest.sha256 == finished.artifact.manifest.sha256
 
 
+def test_a_rule_that_matches_nothing_costs_no_export(phone, tmp_path):
+    body = "def build():\n    return nn.Linear(32, 32).eval(), torch.ones(64, 32)"
+    options = deploykit.ExportOptions(precision="fp32")
+    model = write_model(tmp_path / "even.py", body)
+    tuning = deploykit.tune(model, tmp_path / "out", device="virtual", options=options)
+    problems = {it.change: it.problem for it in tuning.trials}
+    assert problems["with odd-channels"] == "it matches nothing in this model"
+
+
 def test_the_stock_export_is_kept_where_it_measures_faster(conv_net, phone, tmp_path, monkeypatch):
     def favours_stock(self, challenger, holder):
         ours, theirs = (
             1 if it.artifact.manifest.flow == "stock" else 2 for it in (challenger, holder)
         )
-        return Outcome(value=ours, ratio=ours / theirs, sqnr_db=40)
+        return Duel(value=ours, ratio=ours / theirs, sqnr_db=40)
 
     monkeypatch.setattr(Referee, "compare", favours_stock)
     tuning = deploykit.tune(conv_net, tmp_path, device="virtual", options=INT8, budget_s=0)

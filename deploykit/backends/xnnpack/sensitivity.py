@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from deploykit.backends.xnnpack.grids import own_grid
 from deploykit.backends.xnnpack.half import FP16_RELATIVE_NOISE
+from deploykit.backends.xnnpack.half_sums import summation_noise
 from deploykit.backends.xnnpack.modes import Mode
 from deploykit.backends.xnnpack.quantize import weight_scales
 from deploykit.backends.xnnpack.ranges import Ranges
@@ -128,15 +129,14 @@ class _Tally:
         if layer := LinearMap.of(head):
             weights = self._weights(head.all_input_nodes[1], layer)
             dynamic = weights + self._dynamic(layer)
-            # ARM's fp16 kernels also accumulate in fp16, which the host's do not show.
-            sums = fp16 * layer.weight[0].numel() / 2
+            sums = fp16 * summation_noise(head, self.values) / FP16_RELATIVE_NOISE
             return {Mode.INT8: int8 + weights, Mode.FP16: fp16 + sums, Mode.DYNAMIC: dynamic}
         if unit.kind is Kind.GATED_TABLE:
             int8 += self._int8(unit.nodes[-2])
         if unit.kind is Kind.ARITHMETIC:
             int8 += sum(self._int8(it) for it in head.all_input_nodes if constant(it) is not None)
         if op_name(head) == "bmm":
-            fp16 *= self.values[head.all_input_nodes[0]].shape[-1] / 2
+            fp16 *= summation_noise(head, self.values) / FP16_RELATIVE_NOISE
         return {Mode.INT8: int8, Mode.FP16: fp16}
 
     def _int8(self, node: Node, grid_of: Node | None = None) -> float:

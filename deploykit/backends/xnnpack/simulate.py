@@ -1,13 +1,13 @@
 """Runs a quantized graph in PyTorch, to judge a plan without lowering it."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from deploykit.backends.xnnpack.half import FP16_RELATIVE_NOISE, is_half
+from deploykit.backends.xnnpack.half import is_half
+from deploykit.backends.xnnpack.half_sums import summation_noise
 from deploykit.graph.nodes import op_name
 
 
@@ -36,10 +36,7 @@ class Simulator(Interpreter):
         return result.half().float()
 
     def _summation_error(self, node: Node, result: Tensor) -> Tensor:
-        """ARM's fp16 kernels round every partial sum."""
-        left, right = (self.env[it] for it in (node.args[0], node.args[1]))  # type: ignore[index]
-        terms = left.shape[-1] if op_name(node) == "bmm" else right[0].numel()
-        deviation = result.square().mean().sqrt() * math.sqrt(FP16_RELATIVE_NOISE * terms / 2)
+        deviation = (result.square().mean() * summation_noise(node, self.env)).sqrt()
         error: Tensor = deviation * torch.randn(result.shape, generator=self._generator)
         return error
 
