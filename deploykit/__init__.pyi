@@ -1,6 +1,7 @@
 from .artifact import Artifact as Artifact
 from .artifact import Manifest as Manifest
 from .artifact import load_artifact as load_artifact
+from .bench.comparison import Pair as Pair
 from .bench.comparison import RunComparison as RunComparison
 from .bench.comparison import compare as compare
 from .bench.options import BenchOptions as BenchOptions
@@ -14,6 +15,7 @@ from .devices.upkeep import probe_target as probe_target
 from .devices.virtual.machine import VirtualPhone as VirtualPhone
 from .devices.virtual.machine import start_virtual as start_virtual
 from .devices.virtual.machine import stop_virtual as stop_virtual
+from .diagnosis import Check as Check
 from .diagnosis import Diagnosis as Diagnosis
 from .diagnosis import doctor as doctor
 from .errors import BadInputError as BadInputError
@@ -31,6 +33,8 @@ from .options import ExportOptions as ExportOptions
 from .recipe import Recipe as Recipe
 from .reports.api import report as report
 from .reports.api import write_reports as write_reports
+from .results import Comparison as Comparison
+from .results import Doubt as Doubt
 from .results import Row as Row
 from .results import Run as Run
 from .results import Status as Status
@@ -42,9 +46,12 @@ from .runner.api import export_runner as export_runner
 from .runner.api import forget_runner as forget_runner
 from .runner.api import import_runner as import_runner
 from .runner.bundle import Bundle as Bundle
+from .target import BenchSettings as BenchSettings
+from .target import Budgets as Budgets
 from .target import Target as Target
 from .target import list_targets as list_targets
 from .target import load_target as load_target
+from .trials import Trial as Trial
 from .trials import Tuning as Tuning
 from .tuning.api import tune as tune
 from .workflow.api import merge as merge

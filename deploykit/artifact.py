@@ -29,9 +29,10 @@ class Rewrite(Record):
 
 
 class FloatRegion(Record):
-    """A part of the model that was left unquantized, and why."""
+    """A part of the model that was kept in a safer format than the cheapest, and why."""
 
     module: str
+    precision: str
     reason: str
 
 
@@ -61,6 +62,7 @@ class Manifest(Record):
     backend: Backend
     precision: str
     target: str
+    deploykit_version: str
     runtime_version: str
     torch_version: str
     sha256: str
@@ -115,9 +117,8 @@ def load_artifact(folder: Path | str) -> Artifact:
 
 def require_artifact_folder(folder: Path) -> None:
     """An artifact replaces its folder, so that may hold an earlier artifact and nothing else."""
-    require_output_folder(
-        folder, (MANIFEST, *PROGRAMS.values(), RECIPE, "input[0-9]*.npy", "output[0-9]*.npy")
-    )
+    others = (*PROGRAMS.values(), RECIPE, "input[0-9]*.npy", "output[0-9]*.npy")
+    require_output_folder(folder, MANIFEST, "verification", others)
 
 
 def write_artifact(
@@ -126,11 +127,14 @@ def write_artifact(
     program: bytes,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
+    recipe: Record | None = None,
 ) -> Artifact:
     require_artifact_folder(folder)
     with replacing_folder(folder) as staging:
         (staging / PROGRAMS[manifest.backend]).write_bytes(program)
         (staging / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        if recipe:
+            (staging / RECIPE).write_text(recipe.model_dump_json(indent=2), encoding="utf-8")
         for role, arrays in (("input", inputs), ("output", outputs)):
             for index, array in enumerate(arrays):
                 np.save(staging / f"{role}{index}.npy", np.asarray(array, order="C"))

@@ -23,10 +23,6 @@ class Explanation:
     example: str
     remedy: str
 
-    @property
-    def module(self) -> str:
-        return f"deploykit.rules.{self.name.replace('-', '_')}"
-
     def __str__(self) -> str:
         return (
             f"## {self.code} {self.name}\n\n{self.title}\n\n**What.** {self.what}\n\n"

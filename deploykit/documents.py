@@ -74,10 +74,10 @@ def read_content(path: Path, remedy: str) -> dict[str, Any]:
 
 def validate(content: dict[str, Any], schema: type[RecordT], path: Path, remedy: str) -> RecordT:
     """`schema` has a `format` field, whose default is the newest that this release reads."""
-    version = content.get("format")
+    version = content.get("format", 1)
     if isinstance(version, str) and version.isdecimal():
         version = int(version[:9])
-        content = content | {"format": version}
+    content = content | {"format": version}
     if isinstance(version, int) and version > schema.model_fields["format"].default:
         raise BadInputError(
             f"{path} has format {version}, which a newer deploykit wrote.", "Upgrade deploykit."

@@ -28,8 +28,16 @@ class DeploykitError(Exception):
         self.remedy = remedy
         self.detail = detail
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Lets it cross from a worker process, whatever a subclass's __init__ takes."""
+        return _blank_error, (type(self), *self.args), vars(self)
+
     def __str__(self) -> str:
         return f"{self.message}\n{self.remedy}"
+
+
+def _blank_error(kind: type[DeploykitError], message: str) -> DeploykitError:
+    return kind.__new__(kind, message)
 
 
 class BadInputError(DeploykitError):

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -101,13 +102,18 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def require_output_folder(folder: Path, own_patterns: Sequence[str]) -> None:
-    """Refuse a folder that cannot be written, or that holds files that deploykit did not write."""
+def require_output_folder(folder: Path, document: str, key: str, others: Sequence[str]) -> None:
+    """Refuse a folder that cannot be written, or that holds files that deploykit did not write.
+
+    deploykit's own has a JSON `document` with `key`, and beside it only what `others` match.
+    """
     remedy = "Choose a new or empty folder with -o."
     if folder.is_file():
         raise BadInputError(f"{folder} is a file, and the output is a folder.", remedy)
+    is_own = _is_document(folder / document, key)
     for path in sorted(folder.glob("*")):
-        if not any(map(path.match, own_patterns)):
+        expected = any(map(path.match, (document, *others)))
+        if not (expected and (is_own or path.is_dir() or path.name.startswith("."))):
             raise BadInputError(f"{folder} already holds {path.name}.", remedy)
     nearest = next(path for path in folder.absolute().parents if path.exists())
     if not nearest.is_dir() or not os.access(folder if folder.exists() else nearest, os.W_OK):
@@ -118,6 +124,14 @@ def require_output_folder(folder: Path, own_patterns: Sequence[str]) -> None:
 def scratch_dir() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as folder:
         yield Path(folder)
+
+
+def _is_document(path: Path, key: str) -> bool:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(content, dict) and content.keys() >= {"format", key}
 
 
 def _sibling(path: Path, purpose: str) -> Path:

@@ -1,16 +1,17 @@
 """How to export. Apart from the exporter, so that naming the options loads no torch."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 from deploykit.errors import BadInputError
 
 Backend = Literal["xnnpack", "qnnpack"]
 Precision = Literal["auto", "fp32", "fp16", "int8", "int8-dynamic"]
 DEFAULT_MIN_SQNR_DB = 25.0
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +40,21 @@ class ExportOptions:
                 f"A minimum SQNR of {self.min_sqnr} dB cannot be judged.",
                 "Give --min-sqnr a number; 25 is the default.",
             )
+
+    def over(self, base: "ExportOptions") -> "ExportOptions":
+        """`base`, with whatever is not the default here."""
+        changes = {name: getattr(self, name) for name in self.changed}
+        return replace(base, **changes | {"model_args": {**base.model_args, **self.model_args}})
+
+    @property
+    def changed(self) -> list[str]:
+        """The fields that are not at their default."""
+        default = ExportOptions()
+        names = (it.name for it in fields(self))
+        return [it for it in names if getattr(self, it) != getattr(default, it)]
+
+
+def one_or_many(given: Item | Sequence[Item]) -> list[Item]:
+    """So that a lone name is not taken for a sequence of letters."""
+    many = isinstance(given, Sequence) and not isinstance(given, str)
+    return list(cast(Sequence[Item], given)) if many else [cast(Item, given)]

@@ -8,9 +8,10 @@ from pydantic import PositiveInt, model_validator
 from deploykit.artifact import RECIPE
 from deploykit.catalog import explain
 from deploykit.documents import Record, read_document
-from deploykit.options import ExportOptions, Precision
+from deploykit.options import DEFAULT_MIN_SQNR_DB, Backend, ExportOptions, Precision
 
 STOCK_PRECISIONS: tuple[Precision, ...] = ("int8", "fp32", "int8-dynamic")
+TUNED_FOR = ("backend", "min_sqnr", "check_slices", "target", "threads")
 Format = Literal["fp16", "int8", "int8-dynamic"]
 
 
@@ -25,6 +26,9 @@ class Recipe(Record):
     with_rules: tuple[str, ...] = ()
     without_rules: tuple[str, ...] = ()
     # What it was tuned for. The program is the same for any thread count.
+    backend: Backend = "xnnpack"
+    min_sqnr: float = DEFAULT_MIN_SQNR_DB
+    check_slices: bool = True
     target: str | None = None
     threads: PositiveInt | None = None
 
@@ -49,3 +53,10 @@ class Recipe(Record):
 
     def but(self, **changes: object) -> "Recipe":
         return self.model_copy(update=changes)
+
+
+def as_tuned(options: ExportOptions) -> ExportOptions:
+    """With the backend and the floor of their recipe, where they name no other."""
+    it = Recipe.of(options)
+    tuned = ExportOptions(backend=it.backend, min_sqnr=it.min_sqnr, check_slices=it.check_slices)
+    return options.over(tuned)

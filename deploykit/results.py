@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from deploykit.documents import Record, read_document
 from deploykit.errors import ExitCode, worst_exit_code
@@ -126,8 +126,9 @@ class Row(Record):
     rate_hz: float | None = None
     status: Status
     error: str | None = None
+    measured_at: AwareDatetime | None = None
     rounds: int | None = None
-    iterations: int | None = None
+    iterations: int | None = None  # Of all rounds together.
     load_ms: float | None = None
     first_inference_ms: float | None = None
     latency_ms: Distribution | None = None
@@ -158,6 +159,7 @@ class Row(Record):
 
 class Results(Record):
     format: Literal[1] = 1
+    deploykit_version: str | None = None
     results: tuple[Row, ...]
 
 

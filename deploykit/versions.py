@@ -24,3 +24,7 @@ def require_version(name: str) -> str:
 
 def require_versions() -> dict[str, str]:
     return {name: require_version(name) for name in SUPPORTED}
+
+
+def own_version() -> str:
+    return metadata.version("deploykit")

@@ -19,7 +19,7 @@ def is_lone(run: Run) -> bool:
 
 def with_baseline(entry: Entry, target: str, run: Run, *, lone: bool) -> Entry:
     """`lone` says that the new run has a single artifact too."""
-    rows = [row for row in own_rows(run) if row.artifact]
+    rows = [row for row in own_rows(run) if row.artifact and row.measured]
     same = [row for row in rows if row.target == target]
     if lone and is_lone(run):
         found, threads = same or rows, None

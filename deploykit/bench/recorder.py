@@ -6,11 +6,12 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from deploykit.bench.subject import keep_subject
+from deploykit.bench.subject import Subject, keep_subject
 from deploykit.bench.task import Outcome
 from deploykit.errors import BadInputError
 from deploykit.files import combined_digest, replacing_folder, write_atomically
 from deploykit.results import RESULTS, Results, Row, Run
+from deploykit.versions import own_version
 
 SAMPLES, ARTIFACTS = "samples", "artifacts"
 _OWN_NAME = re.compile(r".*-[0-9a-f]{12}(\.json|\.etdp)?")
@@ -59,13 +60,13 @@ class Recorder:
     def _write(self) -> None:
         for name in self._reports:  # An earlier run's must not pass for this one's.
             (self._folder / name).unlink(missing_ok=True)
-        results = Results(results=self.run.rows)
+        results = Results(deploykit_version=own_version(), results=self.run.rows)
         write_atomically(self._folder / RESULTS, results.model_dump_json(indent=2))
 
     def _store(self, outcome: Outcome) -> Row:
         row, places = outcome.row, {}
         if subject := outcome.subject:
-            places["artifact"] = f"{ARTIFACTS}/{_file_name(subject.stem, subject.digest)}"
+            places["artifact"] = kept_place(subject)
             if not (self._folder / places["artifact"]).exists():
                 with replacing_folder(self._folder / places["artifact"]) as staging:
                     keep_subject(subject, staging)
@@ -78,6 +79,11 @@ class Recorder:
                 places["etdump"] = f"{name}.etdp"
                 write_atomically(self._folder / places["etdump"], outcome.etdump)
         return row.model_copy(update=places)
+
+
+def kept_place(subject: Subject) -> str:
+    """Differs with the program, the manifest and the inputs."""
+    return f"{ARTIFACTS}/{_file_name(subject.stem, subject.digest)}"
 
 
 def _places(row: Row) -> list[str]:

@@ -1,5 +1,6 @@
 """From a contestant's rounds to its row."""
 
+from datetime import UTC, datetime
 from statistics import median
 from typing import Any
 
@@ -54,6 +55,7 @@ def row_of(contestant: Contestant, target: str, device: DeviceInfo, pin: str | N
         status=Status.OK,
         engine=EngineInfo(**rounds[0].engine.model_dump()),
         cores=rounds[0].cores or None,
+        measured_at=datetime.fromtimestamp(int(contestant.rounds[0].start_s), UTC),
         rounds=len(rounds),
         iterations=len(calls),
         load_ms=median(it.load_ns for it in rounds) / statistics.NS_PER_MS,

@@ -35,6 +35,7 @@ class Subject:
     method: str = "forward"
     backend: str
     precision: str | None = None
+    target: str | None = None  # That it was exported for.
     inputs: Sequence[Array]
     input_origin: Literal["artifact", "user", "synthetic"]
     references: Sequence[Array] | None = None
@@ -101,6 +102,7 @@ def _from_artifact(folder: Path, inputs: Path | None) -> Subject:
         artifact=folder,
         backend=manifest.backend,
         precision=manifest.precision,
+        target=manifest.target,
         inputs=_user_inputs(inputs, manifest.inputs) if inputs else artifact.sample_inputs(),
         input_origin="user" if inputs else "artifact",
         references=None if inputs else artifact.reference_outputs(),
@@ -162,7 +164,7 @@ def _bare_lite(path: Path, method: str, inputs: Path | None) -> Subject:
 def _read_inputs(path: Path) -> dict[str, Array]:
     files = [path]
     if path.is_dir():
-        files = sorted(list(path.glob("*input*.npy")) or path.glob("*.npy"), key=_natural_order)
+        files = sorted(list(path.glob("input[0-9]*.npy")) or path.glob("*.npy"), key=_natural_order)
     return {name: array for file in files for name, array in read_arrays(file).items()}
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from deploykit.catalog import explain, explanations
+from deploykit.catalog import Explanation, explain, explanations
 from deploykit.errors import BadInputError
 from deploykit.findings import CheckReport, Finding
-from deploykit.options import ExportOptions
+from deploykit.options import ExportOptions, one_or_many
 from deploykit.progress import step
 from deploykit.source import ModelSource
 from deploykit.target import DEFAULT_TARGET, TargetLike, load_target
@@ -20,8 +20,8 @@ def check(
     *,
     target: TargetLike = DEFAULT_TARGET,
     options: ExportOptions | None = None,
-    select: Sequence[str] = (),
-    ignore: Sequence[str] = (),
+    select: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
 ) -> CheckReport:
     """What will be slow in the model as written; the precision `auto` is judged as int8.
 
@@ -40,7 +40,9 @@ def check(
 
         loaded = load_model(source, options.model_args)
     modules = [name for name, _ in loaded.module.model.named_modules(remove_duplicate=False)]
-    wanted, unwanted = ([_filter(it, modules) for it in patterns] for patterns in (select, ignore))
+    wanted, unwanted = ([_filter(it, modules) for it in one_or_many(x)] for x in (select, ignore))
+    for pattern in one_or_many(select):
+        _require_rule_for(options.backend, pattern)
     with step(f"Checking {source.name} for {hardware.name}"):
         precision = "int8" if options.precision == "auto" else options.precision
         report = lint(capture(loaded), hardware, options.backend, precision)
@@ -51,6 +53,17 @@ def check(
         and not any(test(it) for test in unwanted)
     )
     return report.model_copy(update={"findings": findings})
+
+
+def _require_rule_for(backend: str, pattern: str) -> None:
+    from deploykit.checking.lint import rules_for
+
+    def names(it: Explanation) -> bool:
+        return it.code.startswith(pattern.upper()) or it.name == pattern
+
+    usable = [rule.explanation for rule in rules_for(backend)]
+    if any(map(names, explanations())) and not any(map(names, usable)):
+        raise BadInputError(f"{pattern} is no rule of {backend}.", "Choose the other --backend.")
 
 
 def _filter(pattern: str, modules: Sequence[str]) -> Callable[[Finding], bool]:

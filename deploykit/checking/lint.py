@@ -40,15 +40,11 @@ def lint(captured: Capture, target: Target, backend: Backend, precision: str) ->
         context = Context.of(cpu, allowed_modes(precision, has_fp16=cpu.has_fp16), Mode(precision))
     total = surveyed.cost or 1.0
     findings = []
-    for rule in all_rules():
+    for rule in rules_for(backend):
         if rule.inspect and backend == rule.backends[0]:
             seen = list(rule.inspect(surveyed))
-        elif (
-            rule.match and backend in rule.backends and (backend == "xnnpack" or not rule.optional)
-        ):
-            seen = list(_matches(rule, graph, context, surveyed))
         else:
-            continue
+            seen = list(_matches(rule, graph, context, surveyed))
         serious = sum(it.waste for it in seen) >= WARNING_SHARE * total
         findings += [_finding(rule, it, total, serious) for it in seen]
     kernels = [
@@ -74,6 +70,15 @@ def lint(captured: Capture, target: Target, backend: Backend, precision: str) ->
         ),
         kernels=tuple(kernels),
     )
+
+
+def rules_for(backend: str) -> list[Rule]:
+    return [
+        rule
+        for rule in all_rules()
+        if (rule.inspect and backend == rule.backends[0])
+        or (rule.match and backend in rule.backends and (backend == "xnnpack" or not rule.optional))
+    ]
 
 
 def _survey(captured: Capture, cpu: Cpu, precision: str) -> Survey:

@@ -22,7 +22,8 @@ def _parse_shard(_: click.Context, __: click.Parameter, text: str | None) -> obj
     "targets",
     multiple=True,
     type=TARGET,
-    help="The hardware; may be repeated. Default: what the device is.",
+    help="The hardware; may be repeated. Default: what the device is; in a pool or on virtual, "
+    "the artifacts' own, or else arm64-dotprod.",
 )
 @click.option(
     "--device",

@@ -76,12 +76,14 @@ class _Turn(Device):
 def taking_turn(device: Device, wait_s: float = DEFAULT_WAIT_S) -> Iterator[Device]:
     turn, root = _Turn(device), shlex.quote(device.root)
     # A claim that is still empty is being written. One from the future is from before a reboot.
+    # A running command is known by its text, which names its claim: a process id may be reused.
     attempt = f"""mkdir -p {root}/claims && {{ {turn.renewal()}; }} || exit
         for other in {root}/claims/*; do
           [ "$other" = {turn.claim} ] && continue
           read since until pid _ <"$other" || {{ sleep 1; read since until pid _ <"$other"; }}
           {_NOW}
-          if [ "$since" -le $now ] && {{ [ "$until" -ge $now ] || [ -d "/proc/$pid" ]; }}; then
+          case $(cat "/proc/$pid/cmdline") in *"${{other##*/}}"*) until=$now;; esac
+          if [ "$since" -le $now ] && [ "$until" -ge $now ]; then
             rm -f {turn.claim}; echo busy; exit
           fi
           rm -f "$other"

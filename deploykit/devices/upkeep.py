@@ -21,6 +21,9 @@ def probe_target(device: str | None = None) -> Target:
             "extends": base.name,
             "description": ", ".join(filter(None, (facts.model, *facts.socs[:1], facts.system))),
             "features": facts.features,
+            "emulated_cpu": "max"
+            if base.emulated_cpu and "i8mm" in facts.features
+            else base.emulated_cpu,
             "match": Match(model=tuple(literal[:1]), soc=tuple(literal[1:])),
             "clusters": facts.clusters,
         }

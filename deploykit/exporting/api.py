@@ -8,7 +8,7 @@ from deploykit.errors import BadInputError, VerificationError
 from deploykit.findings import Finding
 from deploykit.options import ExportOptions, Precision
 from deploykit.progress import log, step
-from deploykit.recipe import STOCK_PRECISIONS, Recipe
+from deploykit.recipe import STOCK_PRECISIONS, Recipe, as_tuned
 from deploykit.source import ModelSource
 from deploykit.target import DEFAULT_TARGET, Target, TargetLike, load_target
 from deploykit.versions import require_versions
@@ -26,7 +26,7 @@ def export(
 ) -> Artifact:
     """Write an artifact that matches the eager model, or raise and write nothing."""
     source, hardware = ModelSource.parse(model), load_target(target)
-    folder, options = Path(output), options or ExportOptions()
+    folder, options = Path(output), as_tuned(options or ExportOptions())
     require_artifact_folder(folder)
     recipe = Recipe.of(options)
     with open_exporter(source, hardware, options) as exporter:
@@ -46,15 +46,25 @@ def export_beside_stock(
     recipe = Recipe.of(options)
     with open_exporter(source, target, options) as exporter:
         artifacts = [exporter.export(recipe, folder)]
-        stock = Recipe(flow="stock", precision=_stock_precision(artifacts[0].manifest))
-        if stock_folder is not None:
-            try:
-                artifacts.append(exporter.export(stock, stock_folder, as_baseline=True))
-            except VerificationError as error:
-                log.warning("%s", error.message)
+        precision = _stock_precision(artifacts[0].manifest)
+        if stock_folder and (stock := _stock_export(exporter, precision, stock_folder)):
+            artifacts.append(stock)
+            precision = _stock_precision(stock.manifest)
         # Findings explain only the stock export, and what stays outside the delegate.
         useful = with_findings and (len(artifacts) > 1 or artifacts[0].manifest.operators)
-        return artifacts, exporter.findings(stock.precision) if useful else ()
+        return artifacts, exporter.findings(precision) if useful else ()
+
+
+def _stock_export(exporter: "Exporter", precision: Precision, folder: Path) -> Artifact | None:
+    """Its quantizer fails on many a text model, which leaves its user with fp32."""
+    attempts: list[Precision] = [precision, "fp32"]
+    for attempt in dict.fromkeys(attempts):
+        try:
+            recipe = Recipe(flow="stock", precision=attempt)
+            return exporter.export(recipe, folder, as_baseline=True)
+        except VerificationError as error:
+            log.warning("%s", error.message)
+    return None
 
 
 def _stock_precision(manifest: Manifest) -> Precision:

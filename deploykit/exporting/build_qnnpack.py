@@ -81,13 +81,16 @@ class QnnpackBuilder(ProgramBuilder):
             result = quantized(module, layers, self._samples.calibration())
             program = Program(lower(result, self._captured.model.signature.example))
             judgement = self._verify(program)
-        regions = {label(node): f"fp32: {reason}" for node, reason in reasons.items()}
+        regions = {label(node): reason for node, reason in reasons.items()}
         return Built(
             program,
             judgement,
             multiply_add_shares({it: precision_of(layers.get(it)) for it in module.graph.nodes}),
             rewrites,
-            [FloatRegion(module=name, reason=reason) for name, reason in regions.items()],
+            [
+                FloatRegion(module=name, precision="fp32", reason=reason)
+                for name, reason in regions.items()
+            ],
         )
 
     def _candidates(self, module: GraphModule, precision: str) -> tuple[Layers, dict[Node, str]]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -66,8 +66,8 @@ def find_cached(key: str) -> Artifact | None:
     return artifact
 
 
-def evict() -> None:
-    """Drops the exports that were used longest ago, never the latest."""
+def evict(spare: Collection[str]) -> None:
+    """Drops the exports that were used longest ago."""
     with suppress(OSError):  # Another process may be doing the same.
         folders = sorted(
             (cache_dir() / "exports").glob("[!.]*"), key=lambda it: -it.stat().st_mtime
@@ -75,7 +75,7 @@ def evict() -> None:
         total = 0
         for folder in folders:
             total += sum(path.stat().st_size for path in folder.iterdir())
-            if total > _MAX_BYTES and folder != folders[0]:
+            if total > _MAX_BYTES and folder.name not in spare:
                 shutil.rmtree(folder)
                 cached_place(f".{folder.name}.lock").unlink(missing_ok=True)
 

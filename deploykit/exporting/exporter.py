@@ -29,10 +29,10 @@ from deploykit.model.loading import Model
 from deploykit.model.samples import Samples
 from deploykit.options import Backend, ExportOptions
 from deploykit.progress import log, step
-from deploykit.recipe import Recipe
+from deploykit.recipe import TUNED_FOR, Recipe
 from deploykit.target import Target
 from deploykit.tensors import TensorSpec
-from deploykit.versions import RUNTIMES, require_version
+from deploykit.versions import RUNTIMES, own_version, require_version
 
 
 class Exporter:
@@ -43,6 +43,7 @@ class Exporter:
         path = Path(options.calibration) if options.calibration else None
         self._samples = Samples(model, self._captured.shapes, path)
         self._stack = ExitStack()
+        self._wanted: list[str] = []  # tune goes back to earlier candidates.
 
     def __enter__(self) -> Self:
         return self
@@ -66,8 +67,9 @@ class Exporter:
 
     def candidate(self, recipe: Recipe) -> Artifact:
         """The recipe's artifact in the cache. A stock one may be below the floor."""
-        choices = recipe.but(target=None, threads=None).model_dump_json()
+        choices = recipe.model_dump_json(exclude=set(TUNED_FOR))
         key = combined_digest({"export": self.digest, "recipe": choices})
+        self._wanted.append(key)
         with cache.exclusively(key):
             if self.options.cache and (found := cache.find_cached(key)):
                 log.info("Reusing an earlier export of %s: nothing has changed", self.model.name)
@@ -106,7 +108,7 @@ class Exporter:
             inputs,
             self._judge.references[0],
         )
-        cache.evict()
+        cache.evict(spare=self._wanted)
         return artifact
 
     def export(self, recipe: Recipe, folder: Path, *, as_baseline: bool = False) -> Artifact:
@@ -145,6 +147,7 @@ class Exporter:
             found.program.read_bytes(),
             found.sample_inputs(),
             found.reference_outputs(),
+            recipe if recipe.target or (self.options.recipe and not as_baseline) else None,
         )
 
     @cached_property
@@ -168,6 +171,7 @@ class Exporter:
             backend=self.options.backend,
             precision="fp32" if unquantized and recipe.precision != "auto" else recipe.precision,
             target=self.target.name,
+            deploykit_version=own_version(),
             runtime_version=require_version(RUNTIMES[self.options.backend]),
             torch_version=require_version("torch"),
             sha256=hashlib.sha256(built.program.content).hexdigest(),

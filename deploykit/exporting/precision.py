@@ -104,20 +104,19 @@ class PrecisionSearch:
 
     def _float_regions(self, plan: Plan) -> tuple[FloatRegion, ...]:
         """The most sensitive layers first."""
-        found: dict[str, tuple[float, str]] = {}
+        found: dict[str, tuple[float, FloatRegion]] = {}
         for unit, mode in plan.items():
-            if (reason := self._reason(unit, mode)) and (
-                unit.kind is Kind.LINEAR_MAP or label(unit.head) not in found
-            ):
-                found[label(unit.head)] = reason
-        ranked = sorted(found, key=lambda module: -found[module][0])
-        return tuple(FloatRegion(module=it, reason=found[it][1]) for it in ranked)
+            name, reason = label(unit.head), self._reason(unit, mode)
+            if reason and (unit.kind is Kind.LINEAR_MAP or name not in found):
+                share, text = reason
+                found[name] = share, FloatRegion(module=name, precision=mode.value, reason=text)
+        return tuple(region for _, region in sorted(found.values(), key=lambda it: -it[0]))
 
     def _reason(self, unit: Unit, mode: Mode) -> tuple[float, str] | None:
         """With the share of the allowed error that is avoided."""
         restriction, wanted = self._planner.choices[unit].restriction, self._cheapest[unit]
         if restriction and unit.kind is not Kind.OUTSIDE:
-            return 0.0, f"{mode}: {restriction}"
+            return 0.0, restriction
         demoted = mode is not wanted and mode is not Mode.INT8 and wanted is not Mode.FP32
         if (
             unit.kind is not Kind.LINEAR_MAP
@@ -134,7 +133,7 @@ class PrecisionSearch:
         }
         others = "".join(f", in {it} {shares[it]:.0%}" for it in shares if it is not wanted)
         said = f"in {wanted} it would cause {shares[wanted]:.0%} of the error allowed{others}"
-        return shares[wanted], f"{mode}: {said}"
+        return shares[wanted], said
 
 
 def _inverse_allowance(values: Tensor, floor_db: float) -> float:

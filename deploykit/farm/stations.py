@@ -59,7 +59,10 @@ class Fleet:
         try:
             with station.connect() as device:
                 device.interrupt = interrupt
-                yield device, station.facts or probe(device)
+                facts = station.facts or probe(device)
+                if difference := facts.mismatch(target):  # Of a virtual phone, once it has booted.
+                    raise DeviceError(station.id, f"{difference}.", "Set a newer emulated_cpu.")
+                yield device, facts
         finally:
             with self._changed:
                 self._busy.remove(station)

@@ -39,6 +39,8 @@ class Model:
 
 def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model:
     if source.is_saved_program:
+        if keywords:
+            raise BadInputError(f"{source} has no build() to take --model-arg.", "Leave it out.")
         return _load_saved_program(source)
     namespace = import_source(source)
     build = getattr(namespace, source.function, None)

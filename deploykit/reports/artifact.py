@@ -39,7 +39,7 @@ def _lines(manifest: Manifest) -> Iterator[str]:
     if manifest.equalized:
         yield f"evened     the input channels of {_few(manifest.equalized, 2)}"
     for region in manifest.float_regions[:_LISTED_REGIONS]:
-        yield f"kept       {region.module} in {region.reason}"
+        yield f"kept       {region.module} in {region.precision}: {region.reason}"
     if rest := manifest.float_regions[_LISTED_REGIONS:]:
         yield f"kept       {len(rest)} more, listed in manifest.json"
     if manifest.cheaper_plan_problem:

@@ -22,7 +22,10 @@ def render_tuning(tuning: Tuning) -> RenderableType:
     table.add_column("")
     for trial in tuning.trials:
         table.add_row(*map(Text, _cells(trial, tuning)), style="bold" if trial.kept else "")
-    return Group(table, Text(), render_artifact(tuning.artifact), *map(Text, _summary(tuning)))
+    problems = [Text(f"{it.change}: {it.problem}", "dim") for it in tuning.trials if it.problem]
+    return Group(
+        table, *problems, Text(), render_artifact(tuning.artifact), *map(Text, _summary(tuning))
+    )
 
 
 def _cells(trial: Trial, tuning: Tuning) -> Iterator[str]:
@@ -37,17 +40,18 @@ def _cells(trial: Trial, tuning: Tuning) -> Iterator[str]:
         )
     yield "" if trial.ratio is None else f"{trial.ratio - 1:+.1%}"
     yield "" if trial.sqnr_db is None else f"{trial.sqnr_db:.1f}"
-    yield "kept" if trial.kept else (trial.problem or "")[:120]
+    yield "kept" if trial.kept else "see below" if trial.problem else ""
 
 
 def _summary(tuning: Tuning) -> Iterator[str]:
     if tuning.gain_over_stock is None:
-        yield "No stock export meets the floor."
+        yield "No stock export in this precision meets the floor."
     else:
         gain, what = tuning.gain_over_stock, _HEADINGS[tuning.objective]
         yield f"The best stock export takes {gain:.2f}x the {what} on {tuning.device}."
     if tuning.objective != "instructions":
         yield f"Run it on {tuning.recipe.threads} thread(s)."
-    yield f"Replay it with: deploykit export MODEL --recipe {tuning.artifact.folder / RECIPE}"
+    flags = f"--target {tuning.recipe.target} --recipe {tuning.artifact.folder / RECIPE}"
+    yield f"To export it again without a device, use: {flags}"
     if tuning.untried:
         yield f"The time ran out before: {', '.join(tuning.untried)}. Run it again to go on."

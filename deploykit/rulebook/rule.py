@@ -62,10 +62,8 @@ class Context:
         """Of a layer that makes as many positions as the layer `like`."""
         current = LinearMap.of(like)
         assert current is not None
-        return self.cost_over(layer, elements(like) // current.outputs, like.meta.get(FLOAT_ONLY))
-
-    def cost_over(self, layer: LinearMap, pixels: int, float_only: object = False) -> float:
-        modes = [self.float_mode] if float_only else self.layer_modes
+        pixels = elements(like) // current.outputs
+        modes = [self.float_mode] if like.meta.get(FLOAT_ONLY) else self.layer_modes
         return min(self.cpu.linear_map(layer, pixels, mode) for mode in modes)
 
     @property
@@ -111,7 +109,10 @@ class Rule:
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
-    modules = [(it, vars(import_module(it.module))) for it in explanations()]
+    modules = [
+        (it, vars(import_module(f"deploykit.rules.{it.name.replace('-', '_')}")))
+        for it in explanations()
+    ]
     return tuple(
         Rule(
             it,

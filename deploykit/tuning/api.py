@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from deploykit.artifact import RECIPE, require_artifact_folder
+from deploykit.artifact import require_artifact_folder
 from deploykit.bench.measure import pinned_cores
 from deploykit.bench.options import BenchOptions
 from deploykit.devices.facts import Facts, probe
 from deploykit.errors import BadInputError
 from deploykit.exporting.api import open_exporter
 from deploykit.farm.stations import assign
-from deploykit.files import cache_dir, combined_digest, write_atomically
+from deploykit.files import cache_dir, combined_digest
 from deploykit.options import ExportOptions
 from deploykit.progress import log, step
-from deploykit.recipe import Recipe
+from deploykit.recipe import Recipe, as_tuned
 from deploykit.runner.api import build_runner
 from deploykit.runner.remote import DEFAULT_TIMEOUT_S
 from deploykit.source import ModelSource
@@ -40,7 +40,8 @@ def tune(
 ) -> Tuning:
     """Write the best artifact that meets the floor, with its recipe. Run again, it resumes."""
     deadline = time.monotonic() + budget_s
-    source, folder, options = ModelSource.parse(model), Path(output), options or ExportOptions()
+    source, folder = ModelSource.parse(model), Path(output)
+    options = as_tuned(options or ExportOptions())
     require_artifact_folder(folder)
     start, wanted = Recipe.of(options), BenchOptions(threads=threads, timeout_s=timeout_s)
     with ExitStack() as stack:
@@ -65,9 +66,14 @@ def tune(
 
             search = Search(exporter, referee, ranking, counts, deadline)
             winner, gain = search.run(start)
-        recipe = winner.recipe.but(target=hardware.name, threads=winner.entrant.threads)
+        recipe = winner.recipe.but(
+            backend=options.backend,
+            min_sqnr=options.min_sqnr,
+            check_slices=options.check_slices,
+            target=hardware.name,
+            threads=winner.entrant.threads,
+        )
         artifact = exporter.publish(winner.entrant.artifact, recipe, folder)
-        write_atomically(folder / RECIPE, recipe.model_dump_json(indent=2))
         if not search.untried:
             referee.forget()
     return Tuning(

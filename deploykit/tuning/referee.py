@@ -137,6 +137,6 @@ class Referee:
         if not values:
             raise BadInputError(
                 f"{self._device.id} does not let the shell count instructions.",
-                "Use --objective latency, or --device virtual.",
+                "Use --device virtual, or a physical phone with --objective latency.",
             )
         return float(median(values))

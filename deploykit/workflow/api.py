@@ -1,40 +1,42 @@
 """`deploykit push-and-bench`: export what needs it, measure everything, write the run folder."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
+from deploykit.artifact import Artifact
 from deploykit.bench.options import BenchOptions
 from deploykit.bench.recorder import ARTIFACTS, SAMPLES, Recorder
 from deploykit.bench.subject import Subject
+from deploykit.devices.virtual.machine import VIRTUAL
 from deploykit.errors import BadInputError
 from deploykit.farm.pools import open_pool
 from deploykit.farm.scheduler import run_orders
 from deploykit.farm.stations import assign
 from deploykit.files import require_output_folder, scratch_dir
-from deploykit.options import Backend, ExportOptions
+from deploykit.options import Backend, ExportOptions, one_or_many
 from deploykit.project import PROJECT_FILE, ModelConfig, Project, find_project
 from deploykit.reports.api import REPORTS, write_reports
 from deploykit.results import RESULTS, Row, Run, RunLike, load_run
 from deploykit.target import Target, TargetLike, load_target
-from deploykit.workflow.models import Lineup, open_model
-from deploykit.workflow.orders import OrderBook, Place
+from deploykit.workflow.models import Lineup, open_models, shared_target
+from deploykit.workflow.orders import OrderBook, Placement
 
+ModelLike = str | Path | Artifact
 _REPORT_FILES = [it.file for it in REPORTS.values()]
 
 
 def push_and_bench(
-    models: str | Path | Sequence[str | Path] = (),
+    models: ModelLike | Sequence[ModelLike] = (),
     *,
-    targets: Sequence[TargetLike] = (),
-    devices: Sequence[str] = (),
+    targets: TargetLike | Sequence[TargetLike] = (),
+    devices: str | Sequence[str] = (),
     pool: str | None = None,
     output: Path | str | None = None,
     export_options: ExportOptions | None = None,
     bench_options: BenchOptions | None = None,
-    backends: Sequence[Backend] = (),
+    backends: Backend | Sequence[Backend] = (),
     inputs: Path | str | None = None,
     method: str = "forward",
     with_stock: bool = False,
@@ -54,16 +56,17 @@ def push_and_bench(
     folder = Path(output) if output else _new_run_folder()
     _require_run_folder(folder)
     options = bench_options or BenchOptions()
-    named = [models] if isinstance(models, str | Path) else models
+    named: list[ModelLike] = one_or_many(models)
     config, home = _project(project, bool(named), pool)
-    own = [ModelConfig(path=str(it)) for it in named]
+    own = [ModelConfig(path=str(it.folder if isinstance(it, Artifact) else it)) for it in named]
     given = {"inputs": str(Path(inputs).absolute())} if inputs else {}
     given |= {"method": method} if method != "forward" else {}
-    flags = export_options or ExportOptions()
-    opened = [
-        open_model(it.model_copy(update=given), Path() if own else home, flags, backends)
-        for it in own or config.models
-    ]
+    opened = open_models(
+        [it.model_copy(update=given) for it in own or config.models],
+        Path() if own else home,
+        export_options or ExportOptions(),
+        one_or_many(backends),
+    )
     listed = [load_target(it, beside=home) for it in config.targets]
     for model in opened:
         model.require_known_targets(listed)
@@ -72,22 +75,30 @@ def push_and_bench(
             "--with-stock needs a model to export, and these are exported already.",
             "Pass the model file, or leave --with-stock out.",
         )
-    everything = _distinct([load_target(it) for it in targets] or listed)
-    chosen = _share(everything, *shard) if shard else everything
+    devices = one_or_many(devices)
     if not (devices or pool):
         devices, pool = config.devices, config.pool
+    everything = _distinct([load_target(it) for it in one_or_many(targets)] or listed)
+    if not everything and (pool or list(devices) == [VIRTUAL]):  # Nothing can be probed.
+        everything = shared_target(opened)
+    chosen = _share(everything, *shard) if shard else everything
     old = load_run(baseline) if baseline else None
     earlier = load_run(folder) if resume and (folder / RESULTS).exists() else None
 
     recorder = Recorder(folder, _REPORT_FILES)
     with ExitStack() as stack:
-        places: Sequence[Place] = []
+        places: Sequence[Placement] = []
         if pool:
             wanted = chosen if everything else [load_target()]
             source = open_pool(pool, config.pools, wanted, options.wait_s, stack)
             places = [(source, it) for it in wanted]
         elif chosen or not shard:
             places = assign(devices, chosen, stack, spare_devices=bool(shard))
+        if not (shard or any(it.serves(target) for it in opened for _, target in places)):
+            raise BadInputError(
+                f"No model is meant for {', '.join(target.name for _, target in places)}.",
+                "Name one of the models' `targets`, or add this one to them.",
+            )
         scratch = stack.enter_context(scratch_dir())
         stock = with_stock or config.with_stock
         lineup = Lineup(opened, scratch, config.budgets, stock, options.profile)
@@ -99,26 +110,26 @@ def push_and_bench(
 def merge(runs: Sequence[RunLike], output: Path | str) -> Run:
     """One run from several, such as the shards of a CI matrix.
 
-    Where runs have the same model, target and device, the last one that measured it all counts.
+    Of rows with the same model, target, device and settings, the last that was measured counts.
     """
     loaded, folder = [load_run(it) for it in runs], Path(output)
     _require_run_folder(folder)
-    best: dict[tuple[str, str, str], tuple[Run, list[Row]]] = {}
+    best: dict[tuple[object, ...], tuple[Run, Row]] = {}
     for run in loaded:
-        groups = defaultdict(list)
         for row in run.rows:
-            groups[row.name, row.target, row.device.id].append(row)
-        for key, rows in groups.items():
-            if key not in best or all(it.measured for it in rows):
-                best[key] = (run, rows)
+            key = (row.name, row.target, row.device.id, row.threads, row.pin, row.rate_hz)
+            if row.measured or key not in best:
+                best[key] = (run, row)
+    reached = {key[:3] for key, (_, row) in best.items() if row.measured}
     recorder = Recorder(folder, _REPORT_FILES)
-    for position, (run, rows) in enumerate(best.values()):
-        recorder.adopt((position,), run, rows)
+    for position, (key, (run, row)) in enumerate(best.items()):
+        if row.threads or key[:3] not in reached:  # A device that was never reached has no threads.
+            recorder.adopt((position,), run, [row])
     return write_reports(recorder.finish())
 
 
 def _require_run_folder(folder: Path) -> None:
-    require_output_folder(folder, (RESULTS, *_REPORT_FILES, SAMPLES, ARTIFACTS, ".*"))
+    require_output_folder(folder, RESULTS, "results", (*_REPORT_FILES, SAMPLES, ARTIFACTS, ".*"))
 
 
 def _project(given: Path | str | None, has_models: bool, pool: str | None) -> tuple[Project, Path]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from deploykit.artifact import STOCK_SUFFIX
@@ -10,11 +10,14 @@ from deploykit.bench.subject import Subject, is_exported, load_subject
 from deploykit.bench.task import Entry
 from deploykit.errors import BadInputError
 from deploykit.options import Backend, ExportOptions
+from deploykit.progress import log
 from deploykit.project import ModelConfig
+from deploykit.recipe import as_tuned
 from deploykit.runner.api import build_runner
+from deploykit.runner.bundle import UnsupportedError
 from deploykit.runner.engines import engine_for
 from deploykit.source import ModelSource
-from deploykit.target import Budgets, Target
+from deploykit.target import Budgets, Target, list_targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +54,37 @@ class ModelRequest:
                 )
 
 
-def open_model(
+def open_models(
+    configs: Sequence[ModelConfig], folder: Path, flags: ExportOptions, backends: Sequence[Backend]
+) -> list[ModelRequest]:
+    """`flags` are the command's own options, which win wherever they are not the default."""
+    models = [_open(it, folder, flags, backends) for it in configs]
+    unused = [it for it in flags.changed if it not in ("backend", "cache")]
+    if unused and all(isinstance(it.source, Subject) for it in models):
+        log.warning("These are exported already, so the export option %s does nothing.", unused[0])
+    names = Counter(it.name for it in models)
+    return [_named_by_folder(it) if names[it.name] > 1 else it for it in models]
+
+
+def shared_target(models: Sequence[ModelRequest]) -> list[Target]:
+    """The shipped ARM target that all these were exported for, if there is one."""
+    names = {it.source.target if isinstance(it.source, Subject) else None for it in models}
+    return [it for it in list_targets() if {it.name} == names and it.emulated_cpu]
+
+
+def _named_by_folder(model: ModelRequest) -> ModelRequest:
+    """Baselines pair by name, so a name must not depend on the order of the models."""
+    source = model.source
+    file = source.program if isinstance(source, Subject) else source.path
+    if model.config.name or file is None:
+        return model
+    name = f"{file.absolute().parent.name}/{model.name}"
+    return replace(model, config=model.config.model_copy(update={"name": name}))
+
+
+def _open(
     config: ModelConfig, folder: Path, flags: ExportOptions, backends: Sequence[Backend]
 ) -> ModelRequest:
-    """`flags` are the command's own options, which win wherever they are not the default."""
     inputs = folder / config.inputs if config.inputs else None
     if inputs and not inputs.exists():
         raise BadInputError(f"{inputs} does not exist.", "Check the path given to --inputs.")
@@ -74,14 +104,12 @@ def open_model(
         rewrite=config.rewrite,
         model_args=config.args,
     )
-    default = ExportOptions()
-    given = {
-        it.name: getattr(flags, it.name)
-        for it in fields(flags)
-        if getattr(flags, it.name) != getattr(default, it.name)
-    }
-    chosen = backends or ([flags.backend] if "backend" in given else config.backend)
-    options = [replace(replace(configured, **given), backend=it) for it in dict.fromkeys(chosen)]
+    if config.method != "forward" and not (isinstance(source, Subject) and not source.artifact):
+        raise BadInputError(f"{path} has only `forward`.", "--method is for a bare program.")
+    merged = as_tuned(flags.over(configured))
+    listed = "backend" in config.model_fields_set and "backend" not in flags.changed
+    chosen = backends or (config.backend if listed else [merged.backend])
+    options = [replace(merged, backend=it) for it in dict.fromkeys(chosen)]
     return ModelRequest(source, config, options, inputs)
 
 
@@ -117,6 +145,7 @@ class Lineup:
 
     def _subjects(self, model: ModelRequest, target: Target) -> list[Subject]:
         if isinstance(model.source, Subject):
+            _warn_if_for_other_hardware(model.source, target)
             return [replace(model.source, name=model.name)]
         from deploykit.exporting.api import export_beside_stock  # Loads torch.
 
@@ -131,7 +160,8 @@ class Lineup:
             for artifact in artifacts:
                 subject = load_subject(artifact.folder, inputs=model.inputs)
                 name = model.name + STOCK_SUFFIX * (subject.role == "stock")
-                subjects.append(replace(subject, name=name, findings=findings))
+                if subject.role != "stock" or _is_measurable(subject, target):
+                    subjects.append(replace(subject, name=name, findings=findings))
         return subjects
 
 
@@ -140,6 +170,21 @@ def require_runnable(subject: Subject, target: Target) -> None:
     build_runner(target.abi, subject.runtime).require_support(
         subject.name, subject.program, subject.method
     )
+
+
+def _is_measurable(subject: Subject, target: Target) -> bool:
+    try:
+        require_runnable(subject, target)
+    except UnsupportedError as error:
+        log.warning("%s", error.message)
+        return False
+    return True
+
+
+def _warn_if_for_other_hardware(subject: Subject, target: Target) -> None:
+    own = next((it for it in list_targets() if it.name == subject.target), target)
+    if own.abi != target.abi or not {*own.features} <= {*target.features}:
+        log.warning("%s was exported for %s, not for %s.", subject.name, own.name, target.name)
 
 
 def _target_name(given: str) -> str:

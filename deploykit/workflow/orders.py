@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from deploykit.bench.baseline import no_pair_error, with_baseline
 from deploykit.bench.measure import pinned_cores
-from deploykit.bench.recorder import Position, Recorder
+from deploykit.bench.recorder import Position, Recorder, kept_place
 from deploykit.bench.rows import failed_row
+from deploykit.bench.subject import Subject
 from deploykit.bench.task import Entry, Outcome, Task
 from deploykit.farm.pool import Pool
 from deploykit.farm.scheduler import Order
@@ -15,7 +16,7 @@ from deploykit.results import DeviceInfo, Row, Run
 from deploykit.target import BenchSettings, Target
 from deploykit.workflow.models import Lineup, require_runnable
 
-Place = tuple[Station | Pool, Target]
+Placement = tuple[Station | Pool, Target]
 
 
 class OrderBook:
@@ -35,7 +36,7 @@ class OrderBook:
     def record(self, entry: Entry, outcomes: list[Outcome]) -> None:
         self._recorder.add(self._positions[entry], outcomes)
 
-    def orders(self, places: Sequence[Place]) -> list[Order]:
+    def orders(self, places: Sequence[Placement]) -> list[Order]:
         """Whatever can be refused is, before the first export and before the first row."""
         for source, target in places:
             self._lineup.require_engines(target)
@@ -74,7 +75,7 @@ class OrderBook:
     def _is_done(self, entry: Entry, task: Task, device: str | None) -> bool:
         if self._earlier is None:
             return False
-        wanted = {it.name: it.sha256 for it in (entry.subject, entry.baseline) if it}
+        wanted = {it.name: it for it in (entry.subject, entry.baseline) if it}
         rows = [
             row
             for row in self._earlier.rows
@@ -90,7 +91,7 @@ class OrderBook:
         self._recorder.adopt(self._positions[entry], self._earlier, rows)
         return True
 
-    def _require_a_pair(self, places: Sequence[Place]) -> None:
+    def _require_a_pair(self, places: Sequence[Placement]) -> None:
         def pairs(entry: Entry) -> bool:
             threads = self._settings.over(places[self._positions[entry][0]][1].bench).threads
             common = not (threads and entry.baseline_threads) or {*threads} & {
@@ -124,12 +125,13 @@ class OrderBook:
         )
 
 
-def _complete(rows: Sequence[Row], digests: dict[str, str], settings: BenchSettings) -> bool:
+def _complete(rows: Sequence[Row], subjects: dict[str, Subject], settings: BenchSettings) -> bool:
     """Whether these rows are what measuring again would give."""
     threads = {row.threads for row in rows}
     return (
-        {row.name for row in rows} == set(digests)
-        and all(row.measured and row.artifact_sha256 == digests[row.name] for row in rows)
+        {row.name for row in rows} == set(subjects)
+        and all(row.measured and row.artifact == kept_place(subjects[row.name]) for row in rows)
+        and all(row.method == subjects[row.name].method for row in rows)
         and all(row.rate_hz == settings.rate_hz for row in rows)
         and all(row.pin == settings.pin or row.device.emulated for row in rows)
         and threads == set(settings.threads or threads)

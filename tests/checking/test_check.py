@@ -115,6 +115,7 @@ def test_formats_filters_and_exit_codes(conv_net):
     ] * 2 + ["XNNPACK GEMM"]
     assert invoke("check", conv_net, "--ignore", "2").exit_code == 0
     assert_exits(invoke("check", conv_net, "--select", "DK999"), 2, "no rule")
+    assert_exits(invoke("check", conv_net, "--select", "DK211"), 2, "no rule of xnnpack")
     assert_exits(invoke("check", conv_net, "--ignore", "haed"), 2, "matches no module")
 
 

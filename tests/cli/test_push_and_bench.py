@@ -189,15 +189,16 @@ def test_a_truncated_program_and_a_changed_artifact_are_refused(artifact, tmp_pa
     assert_exits(invoke("push-and-bench", folder, "--device", "host"), 2, "changed after export")
 
 
-def test_a_folder_of_other_things_is_not_written_to(artifact, conv_net, tmp_path):
-    (tmp_path / "thesis.tex").write_text("precious")
+@pytest.mark.parametrize("name", ["thesis.tex", "model.pte", "manifest.json", "results.json"])
+def test_a_folder_of_other_things_is_not_written_to(name, artifact, conv_net, tmp_path):
+    (tmp_path / name).write_text("precious")
     assert_exits(
         invoke("push-and-bench", artifact.folder, "--device", "host", "-o", tmp_path),
         2,
-        "thesis.tex",
+        name,
     )
-    assert_exits(invoke("export", conv_net, "-o", tmp_path), 2, "thesis.tex")
-    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+    assert_exits(invoke("export", conv_net, "-o", tmp_path), 2, name)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_only_verbose_shows_tracebacks_and_library_warnings(tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+from types import FunctionType
 from typing import get_args
 
 import click
@@ -11,6 +12,14 @@ from pydantic import BaseModel
 import deploykit
 from deploykit.catalog import explanations
 from deploykit.cli.main import main
+
+# Members that only deploykit's own modules use.
+INTERNAL = {
+    *(f"VirtualPhone has {it}" for it in ("token", "pid", "connect")),
+    *(f"Bundle has {it}" for it in ("files", "command", "require_support")),
+    *(f"ExportOptions has {it}" for it in ("over", "changed")),
+    "BenchOptions has settings",
+}
 
 
 def facts():
@@ -42,9 +51,9 @@ def _class(name, kind):
         yield from _function(name, kind)
     else:
         yield from (f"{name} has {it.name}" for it in dataclasses.fields(kind))
-    yield from (
-        f"{name} has {it}" for it, value in vars(kind).items() if isinstance(value, property)
-    )
+    for key, value in vars(kind).items():
+        if isinstance(value, property | FunctionType) and not key.startswith("_"):
+            yield f"{name} has {key}"
 
 
 def _fields(name, annotation):
@@ -68,4 +77,4 @@ def _command(name, command):
 
 
 if __name__ == "__main__":
-    print("\n".join(sorted(set(facts()))))
+    print("\n".join(sorted(set(facts()) - INTERNAL)))

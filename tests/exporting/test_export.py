@@ -43,7 +43,7 @@ def export_with_an_outlier(width, folder):
 
 def test_the_sensitive_layers_alone_leave_int8_and_are_named(tmp_path):
     manifest = export_with_an_outlier(48, tmp_path)
-    regions = {it.module: it.reason for it in manifest.float_regions}
+    regions = {it.module: f"{it.precision}: {it.reason}" for it in manifest.float_regions}
     assert set(regions) == {"2", "4"}
     assert regions["4"].startswith("fp32: in int8 it would cause")
     assert manifest.layer_precisions["int8"] == 0.5
@@ -200,6 +200,14 @@ def test_keywords_stubs_training_mode_neighbours_and_evaluate(tmp_path):
     assert ["training mode" in it for it in manifest.warnings] == [True]
     metric = manifest.verification.metric
     assert metric.eager != metric.exported == pytest.approx(metric.eager, rel=0.03)
+
+
+@pytest.mark.parametrize("hook", ["evaluate(run):", "evaluate(model, loader):"])
+def test_an_evaluate_that_fails_loses_no_artifact(hook, tmp_path, caplog):
+    body = "def build():\n    return nn.ReLU().eval(), torch.ones(4)\n"
+    model = write_model(tmp_path / "model.py", f"{body}def {hook}\n    return float('nan')")
+    assert deploykit.export(model, tmp_path / "out").manifest.verification.metric is None
+    assert "evaluate() failed" in caplog.text
 
 
 def test_a_saved_program_keeps_its_dynamic_shapes(tmp_path):

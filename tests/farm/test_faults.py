@@ -193,6 +193,26 @@ def test_a_claim_is_honoured_while_it_lives_and_expires_after(phone, shell, monk
             idle.shell("true")
 
 
+def test_an_expired_claim_lives_only_while_its_own_command_runs(phone, shell, monkeypatch):
+    shell.shell(f"mkdir -p {shell.root}/claims; echo 0 1 1 >{shell.root}/claims/of-a-dead-job")
+    monkeypatch.setattr(turns, "CLAIM_LIFE_S", 0)
+    started, stop = f"{shell.root}/started", f"{shell.root}/stop"
+    with (
+        phone.connect() as other,
+        ThreadPoolExecutor() as threads,
+        turns.taking_turn(shell, wait_s=0) as turn,  # Although process 1 lives.
+    ):
+        command = f"sleep 2; touch {started}; until [ -e {stop} ]; do sleep 0.2; done"
+        running = threads.submit(turn.shell, f"{command}; rm {started} {stop}")
+        wait_until(lambda: not other.shell(f"[ -e {started} ]", check=False).exit_code)
+        try:
+            with pytest.raises(deploykit.DeviceError, match="--wait"):
+                turns.taking_turn(other, wait_s=0).__enter__()
+        finally:
+            other.shell(f"touch {stop}")
+            running.result()
+
+
 def test_an_awkward_name_changes_no_command(phone, shell, tiny, tmp_path):
     name = 'it\'s "a" $(touch pwned); 模型 `x`'
     program = shutil.copy(tiny / "model.pte", tmp_path / f"{name}.pte")

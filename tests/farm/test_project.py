@@ -1,8 +1,11 @@
 import os
+import shutil
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+import deploykit
 from tests.support.commands import assert_exits, invoke, rows_of
 
 TARGETS = ["arm64-dotprod", "arm64-baseline", "arm32-neon"]
@@ -103,3 +106,50 @@ def test_an_adb_servers_devices_are_matched_to_targets(adb, phone, baseline_phon
 def test_a_bad_project_is_refused_with_its_cause(text, said, tiny, tmp_path):
     (tmp_path / "deploykit.toml").write_text(text.replace("MODEL", str(tiny)))
     assert_exits(invoke("push-and-bench", "--project", tmp_path), 2, said)
+
+
+def test_a_run_that_would_measure_nothing_is_refused(tiny, tmp_path):
+    project = f"targets = 'pixel-6'\n[[models]]\npath = '{tiny}'\ntargets = 'pixel-6'"
+    (tmp_path / "deploykit.toml").write_text(project)
+    result = invoke("push-and-bench", "--project", tmp_path, "--target", "host", "--device", "host")
+    assert_exits(result, 2, "No model is meant for host")
+
+
+def test_merging_keeps_every_thread_count_and_drops_a_failure_that_was_made_good(tiny, tmp_path):
+    for threads in (1, 2):
+        options = deploykit.BenchOptions(threads=[threads], rounds=1, warmup=0, iterations=2)
+        run = deploykit.push_and_bench(
+            deploykit.load_artifact(tiny),
+            devices="host",
+            targets="host",
+            bench_options=options,
+            output=tmp_path / str(threads),
+        )
+    known = run.rows[0].model_dump(include={"name", "target", "device"})
+    failed = deploykit.Run(tmp_path, (deploykit.Row(**known, status="device_failed"),))
+    merged = deploykit.merge([failed, tmp_path / "1", run], tmp_path / "all")
+    assert [(it.threads, it.status) for it in merged.rows] == [(1, "ok"), (2, "ok")]
+
+
+def test_artifacts_of_one_name_go_by_their_folders_and_resume_only_on_the_same_inputs(
+    tiny, tmp_path
+):
+    folders = [shutil.copytree(tiny, tmp_path / name) for name in ("b", "a")]
+    brief = ("--device", "host", "--threads", "1", "--rounds", "1", "--iterations", "2")
+    arguments = ("push-and-bench", *folders, *brief, "--resume", "-o", tmp_path / "run")
+    assert_exits(invoke(*arguments), 0, "exported for arm64-dotprod, not for host")
+    assert [it["name"] for it in rows_of(tmp_path / "run")] == ["b/tiny", "a/tiny"]
+    np.save(tmp_path / "other.npy", np.ones((32, 8)))
+    assert "Keeping" not in invoke(*arguments, "--inputs", tmp_path / "other.npy").output
+
+
+def test_a_virtual_phone_is_the_artifacts_own_and_must_have_the_targets_features(
+    tiny, phone, tmp_path
+):
+    folder = shutil.copytree(tiny, tmp_path / "artifact")
+    manifest = folder / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("arm64-dotprod", "pixel-6"))
+    arguments = ("push-and-bench", folder, "--device", "virtual", "--no-profile")
+    assert_exits(invoke(*arguments), 0, "target pixel-6")
+    (tmp_path / "newer.toml").write_text('extends = "pixel-6"\nfeatures = "i8mm"')
+    assert_exits(invoke(*arguments, "--target", tmp_path / "newer.toml"), 3, "needs i8mm")

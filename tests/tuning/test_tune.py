@@ -35,6 +35,7 @@ def test_tuning_resumes_shows_what_a_rule_bought_and_its_recipe_replays(
     options = deploykit.ExportOptions(recipe=tmp_path / "tuned" / "recipe.json", cache=False)
     replayed = deploykit.export(conv_net, tmp_path / "replayed", options=options)
     assert replayed.manifest.sha256 == finished.artifact.manifest.sha256
+    assert (tmp_path / "replayed" / "recipe.json").is_file()
 
 
 def test_a_rule_that_matches_nothing_costs_no_export(phone, tmp_path):

@@ -38,14 +38,14 @@ def precision_of(qconfig: Any) -> str:
     return "fp32" if not qconfig else "int8-dynamic" if is_dynamic(qconfig) else "int8"
 
 
-def int8_nodes(graph: Graph, layers: Layers, *, avoid_slow: bool = True) -> set[Node]:
+def int8_nodes(graph: Graph, layers: Layers) -> set[Node]:
     """An op without weights joins in only where all its inputs are int8 already."""
     found = {node for node, qconfig in layers.items() if not is_dynamic(qconfig)}
     for node in graph.nodes:
         if node.op != "call_function" or not is_float(node) or LinearMap.of(node):
             continue
         inputs = variable_inputs(node)
-        unfit = node.meta.get(FLOAT_ONLY) or (avoid_slow and is_slow_in_int8(node))
+        unfit = node.meta.get(FLOAT_ONLY) or is_slow_in_int8(node)
         if inputs and found.issuperset(inputs) and has_int8_form(node) and not unfit:
             found.add(node)
     return found
