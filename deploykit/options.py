@@ -43,8 +43,8 @@ class ExportOptions:
 
     def over(self, base: "ExportOptions") -> "ExportOptions":
         """`base`, with whatever is not the default here."""
-        changes = {name: getattr(self, name) for name in self.changed}
-        return replace(base, **changes | {"model_args": {**base.model_args, **self.model_args}})
+        changed = replace(base, **{name: getattr(self, name) for name in self.changed})
+        return replace(changed, model_args={**base.model_args, **self.model_args})
 
     @property
     def changed(self) -> list[str]:

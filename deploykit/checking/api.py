@@ -40,8 +40,10 @@ def check(
 
         loaded = load_model(source, options.model_args)
     modules = [name for name, _ in loaded.module.model.named_modules(remove_duplicate=False)]
-    wanted, unwanted = ([_filter(it, modules) for it in one_or_many(x)] for x in (select, ignore))
-    for pattern in one_or_many(select):
+    selected: list[str] = one_or_many(select)
+    ignored: list[str] = one_or_many(ignore)
+    wanted, unwanted = ([_filter(it, modules) for it in given] for given in (selected, ignored))
+    for pattern in selected:
         _require_rule_for(options.backend, pattern)
     with step(f"Checking {source.name} for {hardware.name}"):
         precision = "int8" if options.precision == "auto" else options.precision

@@ -78,7 +78,8 @@ def push_and_bench(
     devices = one_or_many(devices)
     if not (devices or pool):
         devices, pool = config.devices, config.pool
-    everything = _distinct([load_target(it) for it in one_or_many(targets)] or listed)
+    asked: list[TargetLike] = one_or_many(targets)
+    everything = _distinct([load_target(it) for it in asked] or listed)
     if not everything and (pool or list(devices) == [VIRTUAL]):  # Nothing can be probed.
         everything = shared_target(opened)
     chosen = _share(everything, *shard) if shard else everything
@@ -122,8 +123,9 @@ def merge(runs: Sequence[RunLike], output: Path | str) -> Run:
                 best[key] = (run, row)
     reached = {key[:3] for key, (_, row) in best.items() if row.measured}
     recorder = Recorder(folder, _REPORT_FILES)
-    for position, (key, (run, row)) in enumerate(best.items()):
-        if row.threads or key[:3] not in reached:  # A device that was never reached has no threads.
+    for position, (run, row) in enumerate(best.values()):
+        # A row without threads says only that its device was not reached.
+        if row.threads or (row.name, row.target, row.device.id) not in reached:
             recorder.adopt((position,), run, [row])
     return write_reports(recorder.finish())
 

@@ -19,6 +19,7 @@ INTERNAL = {
     *(f"Bundle has {it}" for it in ("files", "command", "require_support")),
     *(f"ExportOptions has {it}" for it in ("over", "changed")),
     "BenchOptions has settings",
+    "Recipe has but",
 }
 
 
