@@ -1,4 +1,7 @@
-"""Runs the commands of docs/problems.md, and writes their output below them."""
+"""Runs the commands of docs/problems.md, and writes their output below them.
+
+    python scripts/transcripts.py [TEXT]    # only the commands that contain it
+"""
 
 import re
 import shlex
@@ -23,11 +26,14 @@ def transcript(command: str, folder: Path) -> str:
     return f"```console\n$ {command}\n{output}\n```"
 
 
-def main() -> None:
+def main(wanted: str = "") -> None:
     with scratch_dir() as folder:
         (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
-        PAGE.write_text(TRANSCRIPT.sub(lambda it: transcript(it[1], folder), PAGE.read_text()))
+        page = TRANSCRIPT.sub(
+            lambda it: transcript(it[1], folder) if wanted in it[1] else it[0], PAGE.read_text()
+        )
+    PAGE.write_text(page)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from tests.support.android import AndroidPhone
 from tests.support.models import CONV_NET, linear_artifact, write_model
 
 BUILT_ONCE = ("runner", "sdk", "phone-images")
+gc.set_threshold(100_000, 20, 1000)  # Tracing makes many objects, and each sweep rescans torch.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,3 +24,14 @@ def test_a_long_sum_of_like_terms_leaves_fp16_where_arm_would_drift(runner, tmp_
 
 def test_a_long_sum_of_varied_terms_stays_in_fp16(runner, tmp_path):
     assert 35 < reached_on_the_phone(lambda: torch.randn(2, 1500, 16), 35, runner, tmp_path) < 60
+
+
+def test_a_softmax_leaves_fp16_where_arm_would_flush_its_small_weights(runner, tmp_path):
+    def scores():  # A hundred tokens get most of the attention, and each other too little for fp16.
+        return torch.randn(2, 8, 1500).mul(0.05).index_fill(-1, torch.arange(100), 5.3)
+
+    model = Function(lambda x, values: x.softmax(-1) @ values)
+    data = [(scores(), 1 + 0.1 * torch.randn(2, 1500, 16)) for _ in range(3)]
+    artifact = export_module(model, data[0], tmp_path, samples=data, precision="fp16", min_sqnr=30)
+    result = runner.run(Job(program=artifact.program, inputs=artifact.sample_inputs()))
+    assert worst_sqnr_db(artifact.reference_outputs(), result.arrays()) > 30

@@ -7,6 +7,7 @@ from deploykit.backends.xnnpack.support import is_mean_of_squares
 from deploykit.graph.nodes import aten, constant, first_input, is_float, op_name
 
 FP16_RELATIVE_NOISE = 2.0**-22 / 6  # The mean square of one rounding.
+SMALLEST_FP16 = 2.0**-14  # XNNPACK has ARM take anything smaller for zero.
 HALF = "deploykit_half"  # In the meta of a node that is to run in fp16.
 
 

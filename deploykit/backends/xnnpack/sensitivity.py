@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from deploykit.backends.xnnpack.grids import own_grid
-from deploykit.backends.xnnpack.half import FP16_RELATIVE_NOISE
+from deploykit.backends.xnnpack.half import FP16_RELATIVE_NOISE, SMALLEST_FP16
 from deploykit.backends.xnnpack.half_sums import summation_noise
 from deploykit.backends.xnnpack.modes import Mode
 from deploykit.backends.xnnpack.quantize import weight_scales
@@ -111,7 +111,7 @@ class _Tally:
     def add(self, units: Sequence[Unit]) -> None:
         for node in self.ranges:
             self.noise.of_tensor[node, Mode.INT8] += self._int8(node)
-            self.noise.of_tensor[node, Mode.FP16] += self._fp16(node)
+            self.noise.of_tensor[node, Mode.FP16] += self._fp16(node) + self._flushed(node)
         for unit in units:
             if unit.kind is not Kind.OUTSIDE:
                 for mode, share in self._within(unit).items():
@@ -137,7 +137,7 @@ class _Tally:
             int8 += sum(self._int8(it) for it in head.all_input_nodes if constant(it) is not None)
         if op_name(head) == "bmm":
             fp16 *= summation_noise(head, self.values) / FP16_RELATIVE_NOISE
-        return {Mode.INT8: int8, Mode.FP16: fp16}
+        return {Mode.INT8: int8, Mode.FP16: fp16 + self._flushed(output)}
 
     def _int8(self, node: Node, grid_of: Node | None = None) -> float:
         value = self.values[node].detach()
@@ -146,6 +146,15 @@ class _Tally:
     def _fp16(self, node: Node) -> float:
         value = self.values[node].detach()
         return self._share(node, value.abs() * FP16_RELATIVE_NOISE**0.5 + 2.0**-26)
+
+    def _flushed(self, node: Node) -> float:
+        """What is too small for fp16. A softmax's lost weights add up instead of cancelling."""
+        value = self.values[node].detach()
+        lost = value * (value.abs() < SMALLEST_FP16)
+        if op_name(node) != "softmax":
+            return self._share(node, lost)
+        count = (lost != 0).sum(node.args[1], keepdim=True)  # type: ignore[call-overload]
+        return self._share(node, lost * count.sqrt())
 
     def _weights(self, node: Node, layer: LinearMap) -> float:
         weight, scales = self.values[node].detach(), weight_scales(layer)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from deploykit.backends.xnnpack.half import is_half
+from deploykit.backends.xnnpack.half import SMALLEST_FP16, is_half
 from deploykit.backends.xnnpack.half_sums import summation_noise
 from deploykit.graph.nodes import op_name
 
@@ -33,7 +33,7 @@ class Simulator(Interpreter):
             n.all_input_nodes[1]
         ):
             result = result + self._summation_error(n, result)
-        return result.half().float()
+        return torch.nn.functional.hardshrink(result.half().float(), SMALLEST_FP16)
 
     def _summation_error(self, node: Node, result: Tensor) -> Tensor:
         deviation = (result.square().mean() * summation_noise(node, self.env)).sqrt()
