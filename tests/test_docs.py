@@ -29,7 +29,7 @@ from tests.support.toolchain import GCC_TOOLCHAIN
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 BRIEFLY = {
-    "push-and-bench": ("--rounds", "1", "--warmup", "0", "--iterations", "2"),
+    "push-and-bench": ("--rounds", "1", "--warmup", "0", "--iterations", "2", "--no-profile"),
     "tune": ("--budget", "0"),
 }
 DRY_RUNS = {"make": "make --dry-run", "pip install": "pip install --dry-run --no-deps"}

@@ -23,6 +23,7 @@ from deploykit.bench.samples import read_samples
 from deploykit.documents import read_document
 from deploykit.project import find_project
 from deploykit.reports.api import REPORTS
+from deploykit.results import Results
 from deploykit.runner.bundle import read_bundle
 from tests.support.commands import assert_exits, invoke, rows_of
 
@@ -76,7 +77,7 @@ def test_nothing_is_lost_in_reading(stored):
     documents = {
         "artifact/manifest.json": deploykit.load_artifact(stored / "artifact").manifest,
         "artifact/recipe.json": recipe,
-        "run/results.json": {"results": run.rows},
+        "run/results.json": read_document(stored / "run/results.json", Results, ""),
         "target.toml": deploykit.load_target(stored / "target.toml"),
         "deploykit.toml": find_project(stored)[0],
         "bundle.json": read_bundle(stored).manifest,
