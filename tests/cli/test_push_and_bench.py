@@ -219,3 +219,19 @@ def test_only_verbose_shows_tracebacks_and_library_warnings(tmp_path):
         False,
     ]
     assert all(word in verbose.stderr for word in ("chatter", "Traceback"))
+
+
+def test_a_model_that_the_stock_quantizer_breaks_is_compared_with_stock_fp32(tmp_path):
+    body = """
+    class Net(nn.Sequential):
+        def forward(self, ids):
+            return super().forward(ids + 1)
+
+    def build():
+        return Net(nn.Embedding(16, 32), nn.Linear(32, 32)).eval(), torch.arange(8)
+    """
+    model = write_model(tmp_path / "net.py", body)
+    brief = ("--device", "host", "--threads", "1", "--rounds", "1", "--no-profile")
+    chosen = ("--precision", "int8", "--with-stock", "-o", tmp_path / "run")
+    assert_exits(invoke("push-and-bench", model, *brief, *chosen), 0, "The stock flow fails")
+    assert [it["precision"] for it in rows_of(tmp_path / "run")] == ["int8", "fp32"]
