@@ -1,6 +1,6 @@
 """Runs the commands of docs/problems.md, and writes their output below them.
 
-    python scripts/transcripts.py [TEXT]    # only the commands that contain it
+python scripts/transcripts.py [TEXT]    # only the commands that contain it
 """
 
 import re
