@@ -22,7 +22,7 @@ from deploykit.backends.xnnpack.ranges import Ranges
 from deploykit.backends.xnnpack.simulate import dynamic_step
 from deploykit.backends.xnnpack.units import Kind, Unit
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import aten, constant, is_float, is_tensor, op_name
+from deploykit.graph.nodes import arguments, aten, constant, is_float, is_tensor, op_name
 from deploykit.model.structure import Tensors
 
 _PROBES_PER_SAMPLE = 2
@@ -153,7 +153,7 @@ class _Tally:
         lost = value * (value.abs() < SMALLEST_FP16)
         if op_name(node) != "softmax":
             return self._share(node, lost)
-        count = (lost != 0).sum(node.args[1], keepdim=True)  # type: ignore[call-overload]
+        count = (lost != 0).sum(arguments(node)["dim"], keepdim=True)
         return self._share(node, lost * count.sqrt())
 
     def _weights(self, node: Node, layer: LinearMap) -> float:
