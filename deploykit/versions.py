@@ -1,5 +1,6 @@
 """The releases that export is tested with. Others lower graphs differently, or not at all."""
 
+from functools import cache
 from importlib import metadata
 
 from deploykit.errors import SetupError
@@ -26,5 +27,6 @@ def require_versions() -> dict[str, str]:
     return {name: require_version(name) for name in SUPPORTED}
 
 
+@cache
 def own_version() -> str:
     return metadata.version("deploykit")

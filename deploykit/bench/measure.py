@@ -132,10 +132,8 @@ class _Session:
             return Outcome(row, subject)
         warmup = 0 if emulated else _PROFILE_WARMUP
         job = replace(contestant.job, warmup=warmup, iterations=1, rate_hz=None)
-        samples, etdump = (
-            RawSamples(sensors=self._facts.sensors, rounds=tuple(contestant.rounds)),
-            b"",
-        )
+        samples = RawSamples(sensors=self._facts.sensors, rounds=tuple(contestant.rounds))
+        etdump = b""
         with suppress(DeviceError):
             if options.profile:
                 passes = [

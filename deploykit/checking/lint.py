@@ -41,8 +41,8 @@ def lint(captured: Capture, target: Target, backend: Backend, precision: str) ->
     total = surveyed.cost or 1.0
     findings = []
     for rule in rules_for(backend):
-        if rule.inspect and backend == rule.backends[0]:
-            seen = list(rule.inspect(surveyed))
+        if inspect := rule.inspector_for(backend):
+            seen = list(inspect(surveyed))
         else:
             seen = list(_matches(rule, graph, context, surveyed))
         serious = sum(it.waste for it in seen) >= WARNING_SHARE * total
@@ -76,7 +76,7 @@ def rules_for(backend: str) -> list[Rule]:
     return [
         rule
         for rule in all_rules()
-        if (rule.inspect and backend == rule.backends[0])
+        if rule.inspector_for(backend)
         or (rule.match and backend in rule.backends and (backend == "xnnpack" or not rule.optional))
     ]
 

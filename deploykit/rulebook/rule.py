@@ -106,6 +106,9 @@ class Rule:
     def name(self) -> str:
         return self.explanation.name
 
+    def inspector_for(self, backend: str) -> Callable[[Any], Iterable[Observation]] | None:
+        return self.inspect if backend == self.backends[0] else None
+
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
