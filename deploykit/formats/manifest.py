@@ -70,6 +70,10 @@ class Verification(Record):
     max_drop: float | None = None
     selections: tuple[Selection, ...] = ()  # The outputs that are compared as sets.
     problem: str | None = None  # Only a stock export that is kept for comparison can have one.
+    # Why accuracy is still an open question. Each is a clause, such as "evaluate() failed".
+    unjudged: tuple[str, ...] = ()
+    # Its int8 ranges come from no real data, so it may be timed, but must not reach an app.
+    timing_only: bool = False
 
     @model_validator(mode="before")
     @classmethod
