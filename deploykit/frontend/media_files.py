@@ -19,6 +19,11 @@ def is_photo(file: Path) -> bool:
     return file.suffix.lower() in PHOTO_SUFFIXES
 
 
+def without_folders(message: str) -> str:
+    """Shortens each absolute path to its last part, as the folders may hold the user's name."""
+    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
+
+
 class MediaFiles:
     """Each file is decoded once. `decode` returns a sample, yields several, or returns None."""
 

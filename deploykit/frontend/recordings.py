@@ -10,10 +10,10 @@ from typing import Any
 from deploykit.formats.options import ExportOptions
 from deploykit.frontend.calls import Calls, Schedule
 from deploykit.frontend.capture import Capture
-from deploykit.frontend.media_files import MOST_FILES, MediaFiles
+from deploykit.frontend.driving_samples import driving_samples
+from deploykit.frontend.media_files import MOST_FILES
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.recording import RecordedCall, Recorder, Recording
-from deploykit.frontend.sample_files import find_files
 from deploykit.frontend.samples import Samples
 from deploykit.frontend.structure import Tensors
 from deploykit.frontend.user_code import blamed_on
@@ -37,8 +37,12 @@ class Recordings:
         self.rounded: dict[str, Any] = {}
         self._samples = self._samples_by_method(captures, options)
         self.recorder = Recorder(methods, captures, self._samples)
+        # What was left out of the data.
+        self.warnings = [it for each in self._samples.values() for it in each.warnings]
         if methods.whole.drive:
-            self._drive(self._driving_samples(options))
+            samples, warnings = driving_samples(methods, options)
+            self.warnings += warnings
+            self._drive(samples)
         else:
             self._call_in_turn(captures)
 
@@ -71,34 +75,6 @@ class Recordings:
             model = replace(model, preprocess=whole.preprocess, **hooks)
             found[name] = Samples(model, captures[name].shapes, path, options)
         return found
-
-    def _driving_samples(self, options: ExportOptions) -> list[Any]:
-        whole = self.methods.whole
-        if options.calibration:
-            if not whole.preprocess:
-                raise BadInputError(
-                    f"{self.methods.name} has drive() but no preprocess(), so it cannot read "
-                    f"{options.calibration}.",
-                    "Define preprocess(path), which returns a sample for drive().",
-                )
-            remedy = "Correct it, or have it return None for such a file."
-            files = find_files(Path(options.calibration))
-            media = MediaFiles(files, whole.preprocess, "preprocess() on", remedy)
-            samples = [sample for _, sample in islice(media, MOST_FILES)]
-            for failure in media.failures:
-                if not samples:
-                    raise failure
-                log.warning("%s", failure.message)
-        else:
-            with blamed_on("calibration()"):
-                samples = list(islice(whole.calibration(), MOST_FILES)) if whole.calibration else []
-        if not (samples or whole.workload) or (options.calibration and not samples):
-            raise BadInputError(
-                f"{options.calibration or self.methods.name} has no sample for drive().",
-                "Have calibration() yield some, or pass files that preprocess() can read with "
-                "--calibration.",
-            )
-        return samples
 
     def _drive(self, samples: Sequence[Any]) -> None:
         whole, size, judged = self.methods.whole, 0, list[tuple[Any, Recording]]()
