@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from deploykit.formats.export_notes import TIMING_ONLY
 from deploykit.formats.generation import Generation
 from deploykit.formats.results import BudgetCheck, Row
 from deploykit.formats.target import COUNTED_BUDGETS, GENERATION_BUDGETS, Budgets
@@ -33,6 +34,8 @@ def check_budgets(row: Row, budgets: Budgets) -> Iterator[BudgetCheck]:
         is_count = name in COUNTED_BUDGETS or (name == "context_slowdown" and row.device.emulated)
         if name in _TIMED and row.device.emulated:
             value, reason = None, "the clock is emulated"
+        elif name == "min_sqnr_db" and row.export.timing_only:
+            value, reason = None, TIMING_ONLY
         elif is_count and row.threads != 1:
             continue  # The row with one thread is judged by it.
         elif value is None:

@@ -141,6 +141,8 @@ def _differences(old: Row, new: Row) -> Iterator[str]:
     degrees = [row.conditions and row.conditions.temperature_c for row in (old, new)]
     if degrees[0] and degrees[1] and abs(degrees[0] - degrees[1]) > _WARMER_C:
         yield f"The temperature differs: {degrees[0]:.0f} °C before, {degrees[1]:.0f} °C now."
+    if old.status is Status.INACCURATE:
+        yield f"Before: {old.label} was inaccurate, so its speed is no yardstick."
     for when, row in (("Before", old), ("Now", new)):
         yield from (
             f"{when}: {each.message}" for each in row.warnings if each.kind is not Doubt.EMULATED

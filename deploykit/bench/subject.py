@@ -17,6 +17,7 @@ from deploykit.devices.runner.protocol import Job, Measurement
 from deploykit.formats.artifact import GIVEN_INPUTS, MANIFEST, Artifact, load_artifact, own_files
 from deploykit.formats.backend import Backend, backend_of, backends
 from deploykit.formats.case import Role, model_name, row_name
+from deploykit.formats.export_notes import ExportNotes
 from deploykit.formats.findings import Finding
 from deploykit.formats.options import BenchOptions
 from deploykit.formats.program import StepOrigin
@@ -45,6 +46,7 @@ class Subject:
     budgets: Budgets = field(default_factory=Budgets)
     baseline: "Subject | None" = None
     unpaired: bool = False  # Whether it was to be compared with a baseline that lacks it.
+    stock_floor_db: float | None = None  # For a stock export, the floor of deploykit's own.
 
     @property
     def name(self) -> str:
@@ -61,6 +63,12 @@ class Subject:
         if self.part:
             return self.part.method.origins if self.part.method else ()
         return self.artifact.manifest.origins if self.artifact else self.places
+
+    @property
+    def export_notes(self) -> ExportNotes:
+        if self.artifact is None:
+            return ExportNotes()
+        return ExportNotes.of(self.artifact.manifest, self.method, self.stock_floor_db)
 
     def job(self) -> Job:
         """The calls that are measured, with every other setting at its default."""
@@ -116,6 +124,7 @@ class Subject:
             error="The run ended before this was measured in full.\nGo on with --resume.",
             measured_at=datetime.now(UTC),
             metrics=self.artifact.manifest.verification.metrics if self.artifact else {},
+            export=self.export_notes,
             pin=options.pin,
             rate_hz=options.rate_hz,
         ).model_copy(update=known)

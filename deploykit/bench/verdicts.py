@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from deploykit.bench import statistics
 from deploykit.bench.budgets import check_budgets
 from deploykit.bench.subject import Subject
+from deploykit.formats.export_notes import NOT_RIGHT
 from deploykit.formats.results import Comparison, Row, Status, Verdict
 from deploykit.support.errors import DeviceError, DeviceTimeoutError, RunnerError
 from deploykit.support.progress import log
@@ -85,16 +86,14 @@ def failed(row: Row, error: DeviceError) -> Row:
 
 def judged(row: Row, subject: Subject, comparison: Comparison | None) -> Row:
     """The row with the status of its gravest failure, and with all of them in `error`."""
+    row = row.model_copy(update={"export": subject.export_notes})  # --resume brings older rows.
     checks = tuple(check_budgets(row, subject.budgets))
-    manifest = subject.artifact and subject.artifact.manifest
-    floor_db = manifest.verification.min_sqnr_db if manifest and subject.role == "subject" else None
     failures: list[tuple[Status, str]] = []
-    if floor_db is not None and row.sqnr_db is not None and row.sqnr_db < floor_db:
-        message = (
-            f"The device's outputs are at {row.sqnr_db:.1f} dB, below the {floor_db:g} dB that "
-            "the export had to meet.\nExport with a higher --min-sqnr, or in fp32."
-        )
-        failures.append((Status.INACCURATE, message))
+    if (fault := row.export.fault(row.sqnr_db)) and subject.role != "subject":
+        failures.append((Status.NOT_RIGHT, NOT_RIGHT.format(fault)))
+    elif fault:
+        remedy = "Export with a higher --min-sqnr, or in fp32."
+        failures.append((Status.INACCURATE, f"{fault[0].upper()}{fault[1:]}.\n{remedy}"))
     for check in checks:
         if check.passed is False:
             message = (
@@ -111,7 +110,8 @@ def judged(row: Row, subject: Subject, comparison: Comparison | None) -> Row:
     row = row.model_copy(
         update={"budgets": checks, "comparison": comparison, "unpaired": subject.unpaired}
     )
-    status = failures[0][0] if failures else Status.NOT_JUDGED if row.unjudged else Status.OK
+    is_open = row.unjudged or row.export.unjudged
+    status = failures[0][0] if failures else Status.NOT_JUDGED if is_open else Status.OK
     error = "\n".join(message for _, message in failures) or None
     return row.model_copy(update={"status": status, "error": error})
 

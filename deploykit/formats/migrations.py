@@ -1,10 +1,13 @@
 """Brings the content of a stored file from one format to the next, as it is read."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from deploykit.formats.artifact import MANIFEST, stored_inputs
+from deploykit.formats.artifact import MANIFEST, Artifact, stored_inputs
+from deploykit.formats.case import model_name
+from deploykit.formats.export_notes import NOT_RIGHT, ExportNotes
 from deploykit.formats.manifest import Manifest
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
@@ -21,3 +24,45 @@ def results_1_to_2(content: dict[str, Any], path: Path) -> dict[str, Any]:
                 row["dynamic"] = row["inputs"] == "user"  # This stands if there is no manifest.
                 row["dynamic"] = read_document(folder / MANIFEST, Manifest, "").dynamic
     return content
+
+
+def results_2_to_3(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """In format 3 a row has what export said. The run's copy of the manifest has that."""
+    with suppress(LookupError, TypeError, AttributeError):
+        rows = [*content["results"], *content.get("unfinished", ())]
+        folders = [path.parent / "artifacts" / Path(row.get("artifact") or "").name for row in rows]
+        _add_export_notes(rows, folders)
+    return content
+
+
+def tradeoff_1_to_2(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Its rows change as a run's do. Each plan's artifact lies beside the file."""
+    with suppress(LookupError, TypeError, AttributeError):
+        folders = [path.parent / Path(point["name"]).name for point in content["points"]]
+        _add_export_notes([point["row"] for point in content["points"]], folders)
+    return content
+
+
+def _add_export_notes(rows: Sequence[dict[str, Any]], folders: Sequence[Path]) -> None:
+    artifacts = {folder: _kept_artifact(folder) for folder in set(folders)}
+    floors: dict[tuple[str, str], float | None] = {}
+    # A stock export is held to the floor of deploykit's export of its model, so it comes last.
+    pairs = zip(rows, folders, strict=True)
+    for row, folder in sorted(pairs, key=lambda pair: pair[0].get("role", "subject") != "subject"):
+        if (artifact := artifacts[folder]) is None:
+            continue
+        role = row.get("role", "subject")
+        model = (model_name(row["name"], role), row["target"])
+        notes = ExportNotes.of(artifact.manifest, row.get("method", "forward"), floors.get(model))
+        floors.setdefault(model, notes.min_sqnr_db)
+        row["export"] = notes
+        if row["status"] == "ok" and role != "subject" and (why := notes.fault(row.get("sqnr_db"))):
+            row |= {"status": "not_right", "error": NOT_RIGHT.format(why)}
+        elif row["status"] == "ok" and notes.unjudged:
+            row["status"] = "not_judged"
+
+
+def _kept_artifact(folder: Path) -> Artifact | None:
+    with suppress(BadInputError):
+        return Artifact(folder, read_document(folder / MANIFEST, Manifest, ""))
+    return None

@@ -9,9 +9,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AwareDatetime, Field
 
 from deploykit.formats.case import Case, Role, Shapes, model_name, row_name
+from deploykit.formats.export_notes import ExportNotes
 from deploykit.formats.generation import Generation
 from deploykit.formats.manifest import TaskMetric
-from deploykit.formats.migrations import results_1_to_2
+from deploykit.formats.migrations import results_1_to_2, results_2_to_3
 from deploykit.support.documents import Record, read_document
 from deploykit.support.errors import ExitCode, worst_exit_code
 
@@ -31,6 +32,7 @@ Place = Annotated[str, Field(pattern=r"^(samples|artifacts)/\w[\w.-]*$")]
 class Status(StrEnum):
     OK = "ok"
     NOT_JUDGED = "not_judged"
+    NOT_RIGHT = "not_right"  # A stock export or a baseline is wrong, which fails no run.
     NOT_COMPARED = "not_compared"
     INACCURATE = "inaccurate"
     OVER_BUDGET = "over_budget"
@@ -44,7 +46,8 @@ class Status(StrEnum):
     def exit_code(self) -> ExitCode:
         if self in (Status.INACCURATE, Status.OVER_BUDGET, Status.SLOWER, Status.NOT_COMPARED):
             return ExitCode.VERDICT_FAILED
-        return ExitCode.OK if self in (Status.OK, Status.NOT_JUDGED) else ExitCode.ENVIRONMENT
+        harmless = (Status.OK, Status.NOT_JUDGED, Status.NOT_RIGHT)
+        return ExitCode.OK if self in harmless else ExitCode.ENVIRONMENT
 
 
 class Verdict(StrEnum):
@@ -219,6 +222,7 @@ class Row(Record):
     peak_memory_bytes: int | None = None
     sqnr_db: float | None = None  # On the artifact's own sample, whatever the inputs.
     metrics: dict[str, TaskMetric] = Field(default_factory=dict)  # From the manifest.
+    export: ExportNotes = ExportNotes()
     conditions: Conditions | None = None  # The worst that were seen around its rounds.
     warnings: tuple[Caveat, ...] = ()
     budgets: tuple[BudgetCheck, ...] = ()
@@ -240,6 +244,9 @@ class Row(Record):
         found = [
             f"the {check.name} budget of {self.label}, as {check.reason}" for check in open_checks
         ]
+        if self.role == "subject":
+            # The rows of one model share these words, so a run names each reason once.
+            found += [f"the accuracy of {self.whole_name}, as {it}" for it in self.export.unjudged]
         if self.unpaired:
             found.append(f"{self.label}, as the baseline has nothing to compare it with")
         if (
@@ -288,8 +295,8 @@ def missing_row(name: str, error: str, target: str = "no target") -> Row:
 
 
 class Results(Record):
-    migrations: ClassVar = {1: results_1_to_2}
-    format: Literal[2] = 2
+    migrations: ClassVar = {1: results_1_to_2, 2: results_2_to_3}
+    format: Literal[3] = 3
     deploykit_version: str | None = None
     results: tuple[Row, ...]
     unfinished: tuple[Row, ...] = ()  # What the run set out to measure, and has not yet.

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from deploykit.formats.migrations import tradeoff_1_to_2
 from deploykit.formats.results import Row
 from deploykit.support.documents import Record
 from deploykit.support.errors import ExitCode, worst_exit_code
@@ -28,7 +29,8 @@ class TradeoffPoint(Record):
 
 
 class TradeoffRecord(Record):
-    format: Literal[1] = 1
+    migrations: ClassVar = {1: tradeoff_1_to_2}
+    format: Literal[2] = 2
     points: tuple[TradeoffPoint, ...]
 
 
@@ -42,11 +44,15 @@ class Tradeoff:
 
     @property
     def within_drop(self) -> TradeoffPoint | None:
-        """The fastest point that passed on the device, and whose metrics keep `max_drop`."""
+        """The fastest point that passed on the device, and whose metrics keep `max_drop`.
+
+        A plan that is for timing only cannot be shipped, so it is never chosen.
+        """
         passing = [
             point
             for point in self.points
             if self.max_drop is not None and point.row.metrics and not point.row.status.exit_code
+            if not point.row.export.timing_only
             if all(metric.drop <= self.max_drop for metric in point.row.metrics.values())
         ]
         return min(passing, key=lambda point: point.cost or float("inf"), default=None)

@@ -10,7 +10,7 @@ from deploykit.bench.verdicts import describe
 from deploykit.formats.backend import backends
 from deploykit.formats.catalog import explanations
 from deploykit.formats.options import DEFAULT_MIN_SQNR_DB
-from deploykit.formats.results import Caveat, Row, Run
+from deploykit.formats.results import Caveat, Row, Run, Status
 from deploykit.reports.changes import describe_changes
 from deploykit.reports.estimates import describe_estimates
 from deploykit.reports.figures import digits, title
@@ -50,11 +50,12 @@ def _name(row: Row, rows: Sequence[Row]) -> str:
 def _comparisons(run: Run, rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         if row.comparison:
-            yield f"{_name(row, rows)} is {describe(row.comparison)}."
             baselines = [each for each in rows if each.role == "baseline"]
-            for old in [
-                each for each in baselines if row.case.matches(each.case, ["role", "method"])
-            ][:1]:
+            own = [each for each in baselines if row.case.matches(each.case, ["role", "method"])]
+            wrong = any(each.status is Status.NOT_RIGHT for each in own[:1])
+            doubt = ", against a baseline that is not right" if wrong else ""
+            yield f"{_name(row, rows)} is {describe(row.comparison)}{doubt}."
+            for old in own[:1]:
                 new, before = (row, read_samples(run, row)), (old, read_samples(run, old))
                 changes = describe_changes(new, before, row.comparison)
                 yield from (f"{title(row)}: {change}." for change in changes)
@@ -82,10 +83,13 @@ def _stock_gains(rows: Sequence[Row]) -> Iterator[str]:
 
 def _accuracy_gap(row: Row, stock: Row) -> str:
     """A stock export need not be right, and then its speed is no yardstick."""
-    if row.sqnr_db is None or stock.sqnr_db is None:
-        return ""
+    verdict = ", but it is not right" if stock.status is Status.NOT_RIGHT else ""
+    timing_only = row.export.timing_only or stock.export.timing_only
+    if row.sqnr_db is None or stock.sqnr_db is None or timing_only:
+        return verdict
     lost = stock.sqnr_db < min(DEFAULT_MIN_SQNR_DB, row.sqnr_db - _NOTABLE_DB)
-    return f", and keeps only {stock.sqnr_db:.0f} dB against {row.sqnr_db:.0f}" if lost else ""
+    gap = f", and keeps only {stock.sqnr_db:.0f} dB against {row.sqnr_db:.0f}" if lost else ""
+    return verdict + gap
 
 
 def _thread_advice(rows: Sequence[Row]) -> Iterator[str]:

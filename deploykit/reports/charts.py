@@ -115,9 +115,9 @@ def layer_accuracy(layers: Sequence[LayerAccuracy]) -> Figure:
     return {"data": traces, "layout": layout | {"height": 360}}
 
 
-def sqnr_by_cost(names: Sequence[str], cost: Axis, decibels: Sequence[float]) -> Figure:
+def sqnr_by_cost(names: Sequence[str], cost: Axis, decibels: Sequence[float | None]) -> Figure:
     """fp32 would be at over 100 dB, which would flatten all the others."""
-    capped = [min(db, _HIGHEST_DB) for db in decibels]
+    capped = [db and min(db, _HIGHEST_DB) for db in decibels]
     return _plans(names, cost, (f"SQNR, dB (up to {_HIGHEST_DB})", capped), _colour(0))
 
 

@@ -8,6 +8,7 @@ from deploykit.bench.samples import read_samples
 from deploykit.bench.verdicts import describe
 from deploykit.formats.results import Row, Run, Verdict
 from deploykit.reports.changes import describe_changes
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.figures import MISSING, count, digits
 from deploykit.reports.terminal import plain_table
 from deploykit.reports.verdict import further_unjudged, verdict_line
@@ -29,7 +30,10 @@ def render_comparison(compared: RunComparison, before: Run, after: Run) -> Rende
             changes += [
                 f"{pair.new.label}: {line}." for line in describe_changes(new, old, pair.comparison)
             ]
-    notes = dict.fromkeys(line for pair in compared.pairs for line in pair.warnings)
+    # The base run's warnings matter only where the new run no longer has them.
+    warned = export_warnings(after.subjects)
+    warned += [f"Before, {it}" for it in export_warnings(before.subjects) if it not in warned]
+    notes = dict.fromkeys([*warned, *(line for pair in compared.pairs for line in pair.warnings)])
     if any(pair.comparison and pair.comparison.metric == "latency" for pair in compared.pairs):
         notes["These were timed apart; `push-and-bench --baseline` times them side by side."] = None
     failures, total = compared.failures, f"{len(compared.pairs)} comparison(s)"

@@ -22,6 +22,13 @@ def count(value: float | None) -> str:
     return f"{digits(value / 1e6)} M" if value >= 1e5 else f"{value:,.0f}"
 
 
+def decibels(row: Row, sqnr_db: float | None) -> str:
+    """An export for timing only was fitted to the input that it is checked on, so it gets none."""
+    if row.export.timing_only:
+        return "not judged"
+    return MISSING if sqnr_db is None else f"{sqnr_db:.1f}"
+
+
 def title(row: Row) -> str:
     """A row's name, with that of its inputs if the user named any."""
     return f"{row.name} [{row.input_name}]" if row.input_name else row.name
@@ -79,7 +86,7 @@ def columns(rows: Sequence[Row]) -> list[Column]:
         *speed,
         ("peak MB", lambda row: megabytes(row.peak_memory_bytes)),
         ("file MB", lambda row: megabytes(row.size_bytes)),
-        ("SQNR dB", lambda row: MISSING if row.sqnr_db is None else f"{row.sqnr_db:.1f}"),
+        ("SQNR dB", lambda row: decibels(row, row.sqnr_db)),
         *((f"{name} eager→exported", _metric(name)) for name in metrics),
         *([("input shapes", shapes)] if any(row.dynamic for row in rows) else []),
     ]

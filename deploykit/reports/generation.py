@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from deploykit.formats.generation import DecodingStep, Generation
 from deploykit.formats.results import Row
+from deploykit.reports.export_notes import printable
 from deploykit.reports.figures import MISSING, Column, count, digits, megabytes, title
 
-_ESCAPES = {"\\": "\\\\", '"': '\\"'}
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})
 
 
 def generating(rows: Sequence[Row]) -> list[Row]:
@@ -83,9 +84,7 @@ def _transcript(generation: Generation) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
-    """Keeps it on one line, and without the characters that could steer a terminal."""
-    shown = (_ESCAPES.get(char, char) if char.isprintable() else repr(char)[1:-1] for char in text)
-    return f'"{"".join(shown)}"'
+    return f'"{printable(text.translate(_ESCAPES))}"'
 
 
 def _steps(generation: Generation) -> str:

@@ -14,6 +14,7 @@ from deploykit.bench.samples import RawSamples, read_samples
 from deploykit.formats.catalog import explanations
 from deploykit.formats.results import Row, Run
 from deploykit.reports import advice, charts
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.figures import by_station, columns, count, digits, station_title, title
 from deploykit.reports.generation import generating, generation_columns
 from deploykit.reports.next_steps import next_steps, steps_after_passing, unasked
@@ -37,6 +38,7 @@ def render_html(run: Run) -> str:
         failures=failures(run),
         unjudged=[*open_points, *unasked(run)],
         next_steps=next_steps(run) or steps_after_passing(run),
+        export_warnings=export_warnings(run.rows),
         stations=stations,
         rules={rule.code: rule for rule in explanations()},
         listed=_LISTED_KERNELS,

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from deploykit.formats.results import Row, Run
+from deploykit.formats.results import Row, Run, Status
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.figures import columns
 from deploykit.reports.verdict import headline
 from deploykit.support.errors import ExitCode
@@ -26,6 +27,9 @@ def render_junit(run: Run) -> str:
         suite = SubElement(root, "testsuite", name="not judged")
         for what in rest:
             _mark_unjudged(SubElement(suite, "testcase", name=what), [what], strict=run.strict)
+    if warnings := export_warnings(run.rows):
+        suite = SubElement(root, "testsuite", name="warnings of the export")
+        SubElement(suite, "system-out").text = "\n".join(warnings)
     for element in (root, *root):
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
@@ -42,6 +46,8 @@ def _add_case(suite: Element, row: Row, *, strict: bool) -> None:
         SubElement(case, tag, type=row.status.value, message=message).text = row.error
     elif row.unjudged:
         _mark_unjudged(case, row.unjudged, strict=strict)
+    elif row.status is not Status.OK:  # A stock export or a baseline fails no run, even if strict.
+        SubElement(case, "skipped", message=row.error or "Its accuracy is not judged.")
     if row.latency_ms:
         figures = [f"{title}: {cell(row)}" for title, cell in columns([row])]
         doubts = [caveat.message for caveat in row.warnings]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from deploykit.formats.results import Row, Run
 from deploykit.reports import advice
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.figures import Column, by_station, columns, station_title, title
 from deploykit.reports.generation import generating, generation_columns
 from deploykit.reports.next_steps import next_steps
@@ -19,6 +20,7 @@ def _lines(run: Run) -> Iterator[str]:
     yield f"## deploykit: {_text(headline(run))}\n"
     yield from (f"- **{_text(who)}**: {_text(why)}" for who, why in failures(run))
     yield from (f"- {_text(line)}" for line in further_unjudged(run.unjudged))
+    yield from (f"- Warning for {_text(line)}" for line in export_warnings(run.rows))
     yield from (f"- Next: {_text(step)}" for step in next_steps(run))
     for rows in by_station(run.rows):
         yield f"\n### {_text(station_title(rows[0]))}\n"

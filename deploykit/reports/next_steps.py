@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from deploykit.devices.host import HOST
+from deploykit.formats.export_notes import TIMING_ONLY
 from deploykit.formats.results import Doubt, Row, Run, Status, Verdict
 from deploykit.support.errors import ExitCode
 
@@ -36,6 +37,8 @@ def next_steps(run: Run) -> list[str]:
 
 def steps_after_passing(run: Run) -> list[str]:
     rows, steps = run.subjects, []
+    if any(row.export.warnings for row in rows):
+        steps.append("Read the warnings about the artifacts below before you ship one.")
     if any(caveat.kind is not Doubt.EMULATED for row in rows for caveat in row.warnings):
         steps.append("Read the warnings below before you rely on these times.")
     if all(row.device.emulated or row.device.id == HOST for row in rows):
@@ -92,13 +95,18 @@ def _after_failure(row: Row) -> Iterator[str]:
 
 
 def _to_judge(row: Row) -> Iterator[str]:
+    if row.role == "subject" and row.export.unjudged:
+        yield (
+            "To have the accuracy judged, export again with real samples, from --calibration or "
+            "calibration(), and mend what export warned of."
+        )
     for check in row.budgets:
         if check.passed is None and check.reason == "the clock is emulated":
             yield (
                 "A budget in time needs a real device. Measure on a phone, or gate on "
                 "instructions where the device is emulated."
             )
-        elif check.passed is None:
+        elif check.passed is None and check.reason != TIMING_ONLY:
             yield f"Supply what the {check.name} budget lacks, or remove that budget."
     if row.unpaired:
         yield "Keep this run as the baseline, so that its new rows have something to pair with."

@@ -5,6 +5,7 @@ import io
 
 from deploykit.formats.results import Row, Run
 from deploykit.formats.target import GENERATION_BUDGETS
+from deploykit.reports.export_notes import printable
 from deploykit.reports.figures import shapes
 
 _FIELDS = (
@@ -44,8 +45,11 @@ def render_csv(run: Run) -> str:
     ]
     titles += [f"metrics.{name}.{side}" for name, side in sides]
     titles += [*_LATER_FIELDS, "energy.low", "energy.high"]
-    writer.writerow([*_FIELDS, *titles, *_WORKLOAD_FIELDS])
+    writer.writerow([*_FIELDS, *titles, *_WORKLOAD_FIELDS, "export.warnings"])
+    said: set[tuple[str, str]] = set()  # A warning stands in the first line of its model.
     for row in run.rows:
+        warnings = [text for text in row.export.warnings if (row.whole_name, text) not in said]
+        said.update((row.whole_name, text) for text in warnings)
         cells = [
             *(_field(row, field) for field in _FIELDS),
             *((row.latency_ms and row.latency_ms.interval) or (None, None)),
@@ -55,12 +59,15 @@ def render_csv(run: Run) -> str:
             *(_field(row, field) for field in _LATER_FIELDS),
             *(row.energy.interval if row.energy else (None, None)),
             *(_field(row, field) for field in _WORKLOAD_FIELDS),
+            " ".join(map(printable, warnings)),
         ]
         writer.writerow(map(_as_text, cells))
     return text.getvalue()
 
 
 def _field(row: Row, field: str) -> object:
+    if field == "sqnr_db" and row.export.timing_only:
+        return None
     value: object = row
     for name in field.split("."):
         value = getattr(value, name, None)

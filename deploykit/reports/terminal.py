@@ -10,6 +10,7 @@ from rich.text import Text
 from deploykit.bench.samples import read_samples
 from deploykit.formats.results import Row, Run
 from deploykit.reports import advice
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.figures import Column, by_station, columns, station_title, title
 from deploykit.reports.generation import generating, generation_columns
 from deploykit.reports.next_steps import next_steps
@@ -23,6 +24,7 @@ def render_terminal(run: Run) -> RenderableType:
     return Group(
         *(part for rows in by_station(run.rows) for part in _station(run, rows)),
         Text(),
+        *(Text(line, "yellow") for line in export_warnings(run.rows)),
         *(Text.assemble((f"{who} failed: ", "bold red"), why) for who, why in failures(run)),
         *(Text(line, "yellow") for line in further_unjudged(run.unjudged)),
         *(Text(f"Next: {step}") for step in next_steps(run)),

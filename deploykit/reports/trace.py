@@ -6,6 +6,7 @@ from typing import Any
 
 from deploykit.bench.samples import RawSamples, read_samples
 from deploykit.formats.results import Row, Run
+from deploykit.reports.export_notes import export_warnings
 from deploykit.reports.long_runs import onset_label
 from deploykit.reports.timeline import onset_s, readings
 from deploykit.reports.verdict import headline
@@ -21,9 +22,8 @@ def render_trace(run: Run) -> str:
         for number, (row, samples) in enumerate(sampled, start=1)
         for event in _events(row, samples, origin_s)
     ]
-    return json.dumps(
-        {"displayTimeUnit": "ms", "otherData": {"verdict": headline(run)}, "traceEvents": events}
-    )
+    said = {"verdict": headline(run), "warnings": export_warnings(run.rows)}
+    return json.dumps({"displayTimeUnit": "ms", "otherData": said, "traceEvents": events})
 
 
 def _events(row: Row, samples: RawSamples, origin_s: float) -> Iterator[dict[str, Any]]:

@@ -12,6 +12,7 @@ from deploykit.formats.recipe import RECIPE
 from deploykit.formats.results import Doubt
 from deploykit.formats.tradeoff import TRADEOFF_PAGE, Tradeoff, TradeoffPoint
 from deploykit.reports import advice, charts, figures
+from deploykit.reports.export_notes import grouped
 from deploykit.reports.html import render_page
 from deploykit.reports.terminal import plain_table
 
@@ -32,6 +33,7 @@ def render_tradeoff(tradeoff: Tradeoff) -> RenderableType:
         table,
         *map(Text, _summary(tradeoff)),
         *(Text(line, "yellow") for line in _warnings(tradeoff)),
+        *(Text(line, "yellow") for line in (*_export_warnings(tradeoff), *_unjudged(tradeoff))),
         Text(f"Chart: {tradeoff.folder / TRADEOFF_PAGE}"),
     )
 
@@ -51,13 +53,14 @@ def render_tradeoff_page(tradeoff: Tradeoff) -> str:
             charts.metric_by_cost(names, cost, (name, scores), first.eager)
             for cost in costs.items()
         ]
-    decibels = [point.sqnr_db for point in points]
+    decibels = [None if point.row.export.timing_only else point.sqnr_db for point in points]
     return render_page(
         "tradeoff.html",
         headline=_title(tradeoff),
         **_answers(tradeoff),
         summary=_summary(tradeoff),
         warnings=list(_warnings(tradeoff)),
+        export_warnings=_export_warnings(tradeoff),
         points=points,
         columns=_columns(points),
         panels=[
@@ -71,9 +74,13 @@ def _answers(tradeoff: Tradeoff) -> dict[str, Any]:
     """The first screen of the page."""
     points, chosen, limit = tradeoff.points, tradeoff.within_drop, tradeoff.max_drop
     failures = [(point.name, point.row.error) for point in points if point.row.error]
-    unjudged, steps = [], ["Choose the fastest plan below whose accuracy is enough for you."]
+    unjudged = _unjudged(tradeoff)
+    steps = ["Choose the fastest plan below whose accuracy is enough for you."]
+    open_plans = sum(bool(it.row.export.unjudged) for it in ([chosen] if chosen else points))
     if limit is None:
         verdict = f"{len(points)} plan(s) keep the SQNR floor"
+        if open_plans:
+            verdict = f"the accuracy of {open_plans} of {len(points)} plan(s)"
         unjudged.append("No --max-drop was given, so no plan was judged by your own metric.")
     elif chosen:
         verdict = f"{chosen.name} is the fastest within --max-drop {limit:g}"
@@ -84,14 +91,30 @@ def _answers(tradeoff: Tradeoff) -> dict[str, Any]:
     if failures:
         verdict = f"{len(failures)} of {len(points)} plans did not pass on the device"
         steps = ["Mend what each error names, and run the command again."]
-    prefix = "Failed: " if tradeoff.exit_code else "" if limit is None else "Passed: "
+    prefix, outcome = ("", "open") if limit is None else ("Passed: ", "good")
+    if tradeoff.exit_code:
+        prefix, outcome = "Failed: ", "bad"
+    elif open_plans:
+        prefix, outcome = "Not judged: ", "open"
     return {
-        "outcome": "bad" if tradeoff.exit_code else "open" if limit is None else "good",
+        "outcome": outcome,
         "verdict": prefix + verdict,
         "failures": failures,
         "unjudged": unjudged,
         "next_steps": steps,
     }
+
+
+def _export_warnings(tradeoff: Tradeoff) -> list[str]:
+    return grouped((it.name, text) for it in tradeoff.points for text in it.row.export.warnings)
+
+
+def _unjudged(tradeoff: Tradeoff) -> list[str]:
+    return grouped(
+        (point.name, f"The accuracy is not judged, as {clause}.")
+        for point in tradeoff.points
+        for clause in point.row.export.unjudged
+    )
 
 
 def _title(tradeoff: Tradeoff) -> str:
@@ -110,7 +133,7 @@ def _columns(points: Sequence[TradeoffPoint]) -> list[Column]:
         ("plan", lambda point: point.name),
         *speed,
         ("file MB", lambda point: figures.digits(_megabytes(point))),
-        ("SQNR dB", lambda point: f"{point.sqnr_db:.1f}"),
+        ("SQNR dB", lambda point: figures.decibels(point.row, point.sqnr_db)),
         *((name, _score(name)) for name in _metrics(points)),
         (_PRECISIONS, _precisions),
     ]
@@ -146,7 +169,8 @@ def _summary(tradeoff: Tradeoff) -> list[str]:
 
 def _outdone(points: Sequence[TradeoffPoint]) -> Iterator[str]:
     """Names the plans that buy no speed with their error. Times must differ beyond their noise."""
-    spans = {point.name: span for point in points if (span := _cost_interval(point))}
+    verified = [point for point in points if not point.row.export.timing_only]
+    spans = {point.name: span for point in verified if (span := _cost_interval(point))}
     for point in points:
         better = [
             other.name

@@ -75,11 +75,12 @@ def _programs(
         with_findings=with_findings,
         check_methods=model.require_methods,
     )
+    floor_db = artifacts[0].manifest.verification.min_sqnr_db
     for artifact in artifacts:
         try:
             for subject in model.parts(load_subject(artifact.folder, model.config.method)):
                 require_runnable(subject, target)
-                yield replace(subject, findings=findings)
+                yield replace(subject, findings=findings, stock_floor_db=floor_db)
         except UnsupportedError as error:
             if artifact.manifest.role != "stock":
                 raise

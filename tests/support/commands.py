@@ -21,7 +21,7 @@ def spawn(*arguments, python_flags=(), **options):
 
 def rows_of(folder):
     results = json.loads((folder / "results.json").read_text())
-    assert results["format"] == 2
+    assert results["format"] == 3
     return results["results"]
 
 

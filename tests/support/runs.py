@@ -46,3 +46,21 @@ def renamed(artifact, copy, name):
     manifest = shutil.copytree(artifact, copy) / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"name": name}))
     return copy
+
+
+def noted(artifact, copy, *warnings, **verification):
+    """A copy of an artifact whose manifest has these warnings, and these keys in `verification`."""
+    manifest = shutil.copytree(artifact, copy) / "manifest.json"
+    content = json.loads(manifest.read_text())
+    content["verification"] |= verification
+    manifest.write_text(json.dumps(content | {"warnings": warnings}))
+    return copy
+
+
+def as_release_0_2(run, copy, **changes):
+    """A copy of a run as release 0.2 stored it, with these keys changed in every row."""
+    content = json.loads((edited(run, copy, **changes) / "results.json").read_text())
+    for row in content["results"]:
+        row.pop("export", None)
+    (copy / "results.json").write_text(json.dumps(content | {"format": 2}))
+    return copy

@@ -1,0 +1,45 @@
+"""What export said about an artifact. Each row keeps a copy, so that every report can show it."""
+
+from deploykit.formats.manifest import Manifest
+from deploykit.formats.options import DEFAULT_MIN_SQNR_DB
+from deploykit.support.documents import Record
+
+TIMING_ONLY = "it was exported for timing only, without calibration data"
+NOT_RIGHT = "It is not right: {}."  # The error of a row that is there only for comparison.
+
+
+class ExportNotes(Record):
+    """A bare program, which has no manifest, gets the defaults."""
+
+    warnings: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()  # Why its accuracy is still open. Each is a clause.
+    timing_only: bool = False  # If so, its SQNR says nothing about real inputs.
+    problem: str | None = None  # Why a stock export is not right.
+    sqnr_db: float | None = None  # The worst of the inputs that export verified.
+    min_sqnr_db: float | None = None  # The floor for its outputs on a device.
+
+    @classmethod
+    def of(cls, manifest: Manifest, method: str, stock_floor_db: float | None) -> "ExportNotes":
+        """A stock export has no floor of its own, so it gets `stock_floor_db`, or the default."""
+        checked = manifest.verification
+        floors = (checked.min_sqnr_db, stock_floor_db, DEFAULT_MIN_SQNR_DB)
+        by_method = {each.name: each.sqnr_db for each in manifest.methods}
+        return cls(
+            warnings=manifest.warnings,
+            unjudged=checked.unjudged or ((TIMING_ONLY,) if checked.timing_only else ()),
+            timing_only=checked.timing_only,
+            problem=checked.problem,
+            sqnr_db=by_method.get(method, checked.sqnr_db),
+            min_sqnr_db=next(floor for floor in floors if floor is not None),
+        )
+
+    def fault(self, device_sqnr_db: float | None) -> str | None:
+        """Why the program's outputs are not right, on the host or on the device, as a clause."""
+        if self.problem or device_sqnr_db is None or self.min_sqnr_db is None:
+            return self.problem
+        if device_sqnr_db >= self.min_sqnr_db:
+            return None
+        return (
+            f"the device's outputs are at {device_sqnr_db:.1f} dB, below the "
+            f"{self.min_sqnr_db:g} dB that the export had to meet"
+        )
