@@ -7,7 +7,7 @@ from statistics import median
 from deploykit.bench.statistics import NS_PER_MS
 from deploykit.devices.runner.protocol import Measurement
 from deploykit.formats.generation import DecodingStep, Generation, Transcript
-from deploykit.formats.workload import Workload, chosen_token
+from deploykit.formats.workload import CallArrays, Workload, chosen_token, eager_tokens
 from deploykit.support.tensors import Array
 
 _MS_PER_S = 1000
@@ -100,17 +100,21 @@ def _slowdown(steps: Sequence[DecodingStep]) -> float | None:
     return last / first if first and last else None
 
 
-def transcribe(workload: Workload, outputs: Sequence[Sequence[Array]]) -> Transcript | None:
-    """`outputs` are those of each call on the device. Without a token to check, there is none."""
+def transcribe(
+    workload: Workload, stored: Sequence[CallArrays], outputs: Sequence[Sequence[Array]]
+) -> Transcript | None:
+    """`outputs` are those of each call on the device. Without a token to check, there is none.
+
+    The recorded tokens say how far the device's text is known. They may be the program's own, so
+    agreement is counted against the eager model's outputs, which `stored` has.
+    """
+    if not (eager := eager_tokens(workload, stored)):
+        return None
     tokens = [
         (call.token, None if call.token_id is None else call.token_id == chosen_token(arrays))
         for call, arrays in zip(workload.calls, outputs, strict=True)
         if call.token is not None
     ]
-    verdicts = [agrees for _, agrees in tokens if agrees is not None]
-    if not verdicts:
-        return None
     same = [text for text, _ in takewhile(lambda token: token[1] is not False, tokens)]
-    return Transcript(
-        text="".join(same), tokens=len(same), checked=len(verdicts), agreeing=sum(verdicts)
-    )
+    agreeing = sum(chosen_token(outputs[number]) == token for number, token in eager.items())
+    return Transcript(text="".join(same), tokens=len(same), checked=len(eager), agreeing=agreeing)

@@ -286,8 +286,8 @@ class Session:
         subject = series.subject
         if subject.inputs.origin == "artifact":
             series.sqnr_db = subject.sqnr_db(measurement)
-        if subject.part and subject.part.is_workload:
-            series.transcript = transcribe(subject.part.workload, measurement.call_arrays())
+        if (part := subject.part) and part.is_workload:
+            series.transcript = transcribe(part.workload, part.arrays, measurement.call_arrays())
 
     def _run_round(self, series: Series, job: Job) -> None:
         try:

@@ -11,12 +11,14 @@ class DecodingStep(Record):
 
 
 class Transcript(Record):
-    """The device replays the eager model's calls, so each step is checked by itself."""
+    """The device replays the calls that export recorded, so each step is checked by itself."""
 
     text: str  # The tokens before the first step in which the device would choose another.
     tokens: int  # How many tokens `text` has.
     checked: int  # The steps in which drive() took the token with the largest output.
-    agreeing: int  # Those of them in which the device's largest output is that token too.
+    # Those of them in which the device's largest output is the eager model's, on the same inputs.
+    # It is None if release 0.2 made the run and did not store enough to work it out.
+    agreeing: int | None
 
 
 class Generation(Record):

@@ -14,6 +14,7 @@ class WorkloadCall(Record):
     # If drive() yielded a token right after this call, this is the token as text.
     token: str | None = None
     # That token's number, if it is also the place of the call's largest output in its last row.
+    # It is usually the exported program's choice. The stored outputs give the eager model's.
     token_id: int | None = None
     # This is set on a probe, which is a decoding step with so many tokens in its context. Probes
     # come last. They are timed, but their outputs mean nothing and they count in no total.
@@ -45,6 +46,15 @@ def named_arrays(calls: Sequence[CallArrays]) -> dict[str, Array]:
         for number, call in enumerate(calls)
         for role, arrays in (("input", call.inputs), ("output", call.outputs))
         for index, array in enumerate(arrays)
+    }
+
+
+def eager_tokens(workload: Workload, arrays: Sequence[CallArrays]) -> dict[int, int | None]:
+    """The eager model's choice in each step that can be checked, by the number of the call."""
+    return {
+        number: chosen_token(arrays[number].outputs)
+        for number, call in enumerate(workload.calls)
+        if call.token_id is not None
     }
 
 

@@ -71,7 +71,7 @@ class Recorder:
             return run.with_state(self.driven(sample, run))
 
     def replayed(self, calls: Iterable[RecordedCall]) -> Recording:
-        """The same calls, with the eager model's outputs and state."""
+        """The same calls and tokens, with the eager model's outputs and state."""
         with _EagerRun(self) as run:
             return run.with_state(
                 [

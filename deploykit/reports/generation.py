@@ -77,6 +77,8 @@ def _transcript(generation: Generation) -> Iterator[str]:
     agreement = (
         f"It chose the eager model's token in {transcript.agreeing} of {transcript.checked} steps"
     )
+    if transcript.agreeing is None:
+        agreement = "Measure it again to learn how often it chooses the eager model's token"
     if unchecked := generation.tokens - transcript.checked:
         agreement += f"; drive() chose {unchecked} more in a way that cannot be checked"
     ending = "" if transcript.tokens == generation.tokens else ", and then another token"

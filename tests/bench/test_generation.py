@@ -7,7 +7,7 @@ import pytest
 
 from deploykit.bench.generation import summarize_generation, transcribe
 from deploykit.devices.runner.protocol import CallCost
-from deploykit.formats.workload import Workload, WorkloadCall
+from deploykit.formats.workload import CallArrays, Workload, WorkloadCall
 
 CALLS = (
     WorkloadCall(method="encode"),
@@ -45,8 +45,21 @@ def test_an_emulator_gives_counts_and_no_times():
     assert {*times, found.prefill_tokens_per_s, *(step.ms for step in found.steps)} == {None}
 
 
+def logits(*chosen):
+    return [[], *([np.eye(3)[token]] for token in chosen), []]
+
+
+def stored(*chosen):
+    return [CallArrays((), outputs) for outputs in logits(*chosen)]
+
+
 def test_the_text_ends_where_the_device_would_choose_another_token():
-    outputs = [[], *([np.eye(3)[chosen]] for chosen in (0, 0, 1, 1)), []]
-    found = transcribe(WORKLOAD, outputs)
+    eager, outputs = stored(0, 0, 2, 1), logits(0, 0, 1, 1)
+    found = transcribe(WORKLOAD, eager, outputs)
     assert (found.text, found.tokens, found.agreeing, found.checked) == ("ab", 2, 2, 3)
-    assert transcribe(Workload(calls=CALLS[2:3], driven=True), outputs[2:3]) is None
+    assert transcribe(Workload(calls=CALLS[2:3], driven=True), eager[2:3], outputs[2:3]) is None
+
+
+def test_agreement_is_with_the_eager_model_and_not_with_the_recorded_tokens():
+    found = transcribe(WORKLOAD, stored(0, 0, 1, 0), logits(0, 0, 2, 1))
+    assert (found.text, found.agreeing, found.checked) == ("abcd", 1, 3)
