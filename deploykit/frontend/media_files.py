@@ -2,96 +2,115 @@
 
 import random
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from deploykit.frontend.photos import is_photo, opening_large_photos
+from deploykit.frontend.sample_limits import limited
+from deploykit.frontend.skipped_files import SkippedFiles
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log, step
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 MOST_FILES = 200  # More would hardly move a range, and every pass over them takes time.
 
 
-def is_photo(file: Path) -> bool:
-    return file.suffix.lower() in PHOTO_SUFFIXES
-
-
-def without_folders(message: str) -> str:
+def _without_folders(message: str) -> str:
     """Shortens each absolute path to its last part, as the folders may hold the user's name."""
     return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
 
 
 class MediaFiles:
-    """Each file is decoded once. `decode` returns a sample, yields several, or returns None."""
+    """Each file is decoded once. `decode` returns a sample, yields several, or returns None.
+
+    It is the model's preprocess(), unless `are_photos` says that every file has to give a sample.
+    """
 
     def __init__(
-        self, files: Sequence[Path], decode: Callable[[Path], Any], action: str, remedy: str
+        self, files: Sequence[Path], decode: Callable[[Path], Any], *, are_photos: bool = False
     ) -> None:
-        self._files, self._decode, self._action, self._remedy = files, decode, action, remedy
-        self.read: list[Path] = []
-        self.skipped: list[Path] = []
-        self.failures: list[BadInputError] = []  # The first for each kind of file.
+        self._files, self._decode, self._are_photos = files, decode, are_photos
+        # Each file that was tried, with the number of files that it stands for.
+        self.read: dict[Path, int] = {}
+        self._skipped: dict[Path, int] = {}
+        self._failures: dict[str, BadInputError] = {}  # The first for each suffix.
 
     def __iter__(self) -> Iterator[tuple[Path, Any]]:
-        """A kind of file that never decodes is no data. Any other failure is an error."""
-        chosen = _spread_evenly(self._files)
-        failed: dict[str, BadInputError] = {}
-        decoded: set[str] = set()
+        """A format that never decodes is skipped. Any other failure is an error."""
+        chosen, decoded = _spread_evenly(self._files), set[str]()
         with step("Reading the calibration files") as note:
-            for number, file in enumerate(chosen, start=1):
+            for number, (file, stands_for) in enumerate(chosen.items(), start=1):
                 note(f"{number} of {len(chosen)}")
+                samples, suffix = [], file.suffix.lower()
                 try:
                     samples = self._samples_of(file)
                 except BadInputError as error:
-                    samples = []
-                    failed.setdefault(_kind(file), error)
-                (self.read if samples else self.skipped).append(file)
-                decoded |= {_kind(file)} if samples else set()
-                for kind in decoded & failed.keys():
-                    raise failed[kind]
+                    self._failures.setdefault(suffix, error)
+                (self.read if samples else self._skipped)[file] = stands_for
+                if samples or self._are_photos:
+                    decoded.add(suffix)
+                if suffix in decoded and suffix in self._failures:
+                    raise self._failures[suffix]
                 yield from ((file, sample) for sample in samples)
-        self.failures = list(failed.values())
         if self.read and len(chosen) < len(self._files):
             folders = len({file.parent for file in self._files})
             among = f"its {folders} folders" if folders > 1 else "the folder"
-            said = f"{len(chosen)} of the {len(self._files)} files are used"
+            said = f"{len(self.read)} of the {len(self._files)} files are used"
             log.info("Of the calibration data, %s, spread evenly over %s", said, among)
 
+    def account(self, path: Path, samples: Iterable[object]) -> list[str]:
+        """Refuses the files if preprocess() skipped most of them, and else returns warnings."""
+        if self._failures and not self.read:
+            raise self._commonest_failure()
+        skipped = SkippedFiles(path, self._files, self.read, self._skipped)
+        remedy = "Convert those files, or have preprocess(path) in the model file read them."
+        cause = self._commonest_failure().message if self._failures else ""
+        skipped.require_minority(samples, remedy, cause)
+        return [*self.failure_warnings(), *skipped.warnings()]
+
+    def failure_warnings(self) -> list[str]:
+        return [_without_folders(failure.message) for failure in self._failures.values()]
+
+    def _commonest_failure(self) -> BadInputError:
+        counts = Counter(file.suffix.lower() for file in self._files)
+        return self._failures[max(self._failures, key=counts.__getitem__)]
+
     def _samples_of(self, file: Path) -> list[Any]:
-        with blamed_on(f"{self._action} {file}", self._remedy):
+        action, remedy = (
+            (f"Reading {file}", "Replace the file, or take it out.")
+            if self._are_photos
+            else (f"preprocess() on {file}", "Correct it, or have it return None for such a file.")
+        )
+        with blamed_on(action, remedy), opening_large_photos():
             result = self._decode(file)
             if isinstance(result, Iterator):
-                return list(result)
+                return list(limited(result, action))
         return [] if result is None else [result]
 
 
-def _spread_evenly(files: Sequence[Path]) -> list[Path]:
+def _spread_evenly(files: Sequence[Path]) -> dict[Path, int]:
     """Takes a file from each folder in turn, and always gives the same ones in the same order.
 
-    The turns are shuffled, or else every held-out sample could be of one class.
+    The turns are shuffled, or else every held-out sample could be of one class. Each file comes
+    with the number of files that it stands for.
     """
     groups: dict[tuple[Path, str], list[Path]] = defaultdict(list)
-    for file in sorted(files, key=_natural_order):
-        groups[file.parent, _kind(file)].append(file)
+    for file in files:
+        groups[file.parent, "photo" if is_photo(file) else file.suffix.lower()].append(file)
     turns, generator = list[tuple[Path, str]](), random.Random(0)
     for taken in range(MOST_FILES):
         left = [key for key, group in groups.items() if len(group) > taken]
         turns += generator.sample(left, min(len(left), MOST_FILES - len(turns)))
-    picks = {key: _evenly_spaced(groups[key], turns.count(key)) for key in set(turns)}
-    return [next(picks[key]) for key in turns]
+    picks = {key: _one_per_stretch(groups[key], n, generator) for key, n in Counter(turns).items()}
+    return dict(next(picks[key]) for key in turns)
 
 
-def _evenly_spaced(files: Sequence[Path], count: int) -> Iterator[Path]:
-    return (files[index * len(files) // count] for index in range(count))
-
-
-def _natural_order(file: Path) -> str:
-    """Frame 2 comes before frame 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), file.as_posix())
-
-
-def _kind(file: Path) -> str:
-    return "photo" if is_photo(file) else file.suffix.lower()
+def _one_per_stretch(
+    files: Sequence[Path], count: int, generator: random.Random
+) -> Iterator[tuple[Path, int]]:
+    """The first of each stretch would be of one kind wherever kinds of files take turns."""
+    for index in range(count):
+        stretch = files[index * len(files) // count : (index + 1) * len(files) // count]
+        yield generator.choice(stretch), len(stretch)

@@ -1,8 +1,11 @@
 """Turns a photograph into a model's input: resize, centre crop and normalize."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageOps
 
 from deploykit.formats.normalization import CHOICES, NAMED, RAW_PIXELS, parse_normalization
@@ -11,8 +14,31 @@ from deploykit.frontend.structure import Signature
 from deploykit.support.errors import BadInputError
 from deploykit.support.tensors import Array
 
+_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".heic", ".heif", ".hif", ".avif")
+PHOTO_FORMATS = "JPEG, HEIC, AVIF, PNG, WebP or BMP"
+_MOST_PIXELS = 260_000_000  # The largest sensors of phones have 200 million.
+# A larger photograph is shrunk first, as every later step would make a copy of it.
+_LARGE_PIXELS = 30_000_000
+_SPARE_DETAIL = 4  # It stays this many times as wide as the input needs, so the result is the same.
 _MODES = {1: "L", 3: "RGB"}  # By the number of channels.
 _OWN_CODE = "define preprocess(path) in the model file, as docs/models.md shows"
+
+pillow_heif.register_heif_opener()  # This lets the model file's own Image.open read HEIC too.
+
+
+def is_photo(file: Path) -> bool:
+    return file.suffix.lower() in _SUFFIXES
+
+
+@contextmanager
+def opening_large_photos() -> Iterator[None]:
+    """Raises Pillow's limit, by which it would refuse a photograph of 200 megapixels."""
+    own = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = own and max(own, _MOST_PIXELS)
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = own
 
 
 class PhotoReader:
@@ -67,13 +93,27 @@ class PhotoReader:
     def __call__(self, path: Path) -> Array:
         """Returns one image, without a batch axis."""
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode == "I;16":  # convert() would clip these to 255.
-            image = image.point(lambda value: value / 257)
+            if stored.width * stored.height > _MOST_PIXELS:
+                raise ValueError(f"it has more than {_MOST_PIXELS // 10**6} megapixels")
+            image = ImageOps.exif_transpose(self._decoded(stored))
         pixels: Array = np.atleast_3d(np.asarray(self._fitted(image.convert(self._mode))))
         if not self._is_uint8:
             pixels = (pixels / 255 - self._normalization.mean) / self._normalization.std
         return pixels.transpose(2, 0, 1) if self._channels_first else pixels
+
+    def _decoded(self, image: Image.Image) -> Image.Image:
+        """Returns the image with 8 bits in a channel, and smaller if it is large."""
+        is_large = image.width * image.height > _LARGE_PIXELS
+        side = _SPARE_DETAIL * max(self._shorter_side, self._height, self._width)
+        if is_large:
+            image.draft(None, (side, side))  # A JPEG is then decoded at down to 1/8 of its size.
+        if image.mode == "I;16":  # convert() would clip these to 255.
+            image = image.point(lambda value: value / 257)
+        if not is_large:
+            return image
+        if image.mode not in _MODES.values():
+            image = image.convert(self._mode)
+        return image.reduce(max(1, min(image.size) // side))
 
     def _fitted(self, image: Image.Image) -> Image.Image:
         """Rounds as torchvision's Resize and CenterCrop do."""

@@ -1,6 +1,7 @@
 """Finds the files of calibration data, and keeps samples that are made only once."""
 
 import pickle
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,16 +10,33 @@ from pathlib import Path
 import torch
 
 from deploykit.frontend.structure import Tensors
+from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 FORMS = "Calibration data is a .npy, .npz or .pt file, or a folder of them or of photographs."
+# These describe a folder, or are what a file manager or a photo editor leaves in it.
+_NO_DATA = re.compile(
+    r"readme([._-].*)?\.(md|txt|rst)|(readme|licen[cs]e|copying|notice|changelog)(\.(md|txt|rst))?"
+    r"|thumbs\.db|desktop\.ini|.*\.(aae|xmp)",
+    re.IGNORECASE,
+)
 
 
 def find_files(path: Path) -> list[Path]:
+    """Returns the one file, or those of a folder that may be data, in their natural order."""
     if not path.exists():
         raise BadInputError(f"{path} does not exist.", FORMS)
-    return [path] if path.is_file() else sorted(_visible_files(path))
+    if path.is_file():
+        return [path]
+    with blamed_on(f"Listing {path}", "Make all of the folder readable."):
+        files = [file for file in _visible_files(path) if not _NO_DATA.fullmatch(file.name)]
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(file: Path) -> tuple[str, Path]:
+    """Frame 2 comes before frame 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.as_posix()), file
 
 
 def tensor_files(path: Path, files: Iterable[Path]) -> list[Path]:
@@ -28,8 +46,10 @@ def tensor_files(path: Path, files: Iterable[Path]) -> list[Path]:
 
 
 def _visible_files(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    for path in folder.glob("[!.]*") if folder.resolve() not in seen else ():
-        yield from _visible_files(path, seen | {folder.resolve()}) if path.is_dir() else [path]
+    """A hidden .icloud file stands for one that is not downloaded, so it has to count."""
+    for path in folder.iterdir() if folder.resolve() not in seen else ():
+        if not path.name.startswith(".") or path.suffix == ".icloud":
+            yield from _visible_files(path, seen | {folder.resolve()}) if path.is_dir() else [path]
 
 
 class Spool:

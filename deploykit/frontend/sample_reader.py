@@ -12,15 +12,19 @@ from torch import Tensor
 
 from deploykit.formats.options import IMAGE_SETTINGS, ExportOptions
 from deploykit.frontend.array_files import open_arrays
-from deploykit.frontend.media_files import MediaFiles, is_photo, without_folders
+from deploykit.frontend.media_files import MediaFiles
 from deploykit.frontend.model import Model
-from deploykit.frontend.photos import PhotoReader
-from deploykit.frontend.sample_files import FORMS, Spool, find_files, tensor_files
+from deploykit.frontend.photos import PHOTO_FORMATS, PhotoReader, is_photo
+from deploykit.frontend.sample_files import FORMS, SUFFIXES, Spool, find_files, tensor_files
+from deploykit.frontend.sample_limits import limited
+from deploykit.frontend.skipped_files import SkippedFiles
 from deploykit.frontend.structure import Tensors, warn_of_unused
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
 from deploykit.support.tensors import Array, TensorSpec, goes_by_name
+
+_OWN_CODE = "have preprocess(path) in the model file read them"
 
 Raw = tuple[str, list[Any]]  # Where it came from, and one value for each input.
 
@@ -42,7 +46,7 @@ class SampleReader:
         self._files: list[Path] = []
         self._spool: Spool | None = None
         self._has_photos = False
-        read, skipped = self._open(path, options) if path else ([], [])
+        read = self._open(path, options) if path else 0
         if model.calibration and not path:
             self._keep(
                 self._from_hook(), "calibration()", "Make it end after a few hundred samples."
@@ -50,12 +54,7 @@ class SampleReader:
         others = options.declared().keys() - IMAGE_SETTINGS
         if not self._has_photos and (unused := options.flags(beside=others)):
             self._warn(f"--calibration gives no photographs, so {unused} does nothing.")
-        if path and skipped:
-            self._warn(
-                f"{len(skipped)} file(s) in {path.name} are not read, "
-                f"such as {skipped[0].relative_to(path)}."
-            )
-        in_folder = path and path.is_dir() and f"{len(read)} file(s) in {path}"
+        in_folder = path and path.is_dir() and f"{read} file(s) in {path}"
         self.source = str(in_folder or path or "calibration()")
 
     def __iter__(self) -> Iterator[Tensors]:
@@ -67,40 +66,46 @@ class SampleReader:
                 )
                 yield from (self.conform(values, origin) for origin, values in read(file))
 
-    def _warn(self, message: str) -> None:
-        self.warnings.append(message)
-        log.warning("%s", message)
+    def _warn(self, *messages: str) -> None:
+        for message in messages:
+            self.warnings.append(message)
+            log.warning("%s", message)
 
-    def _open(self, path: Path, options: ExportOptions) -> tuple[list[Path], list[Path]]:
-        """Returns the files that are read, and those that are left out as no data."""
+    def _open(self, path: Path, options: ExportOptions) -> int:
+        """Chooses between photographs, preprocess() and tensors. Returns how many files it took."""
         files, preprocess = find_files(path), self.model.preprocess
         tensors, photos = tensor_files(path, files), list(filter(is_photo, files))
         if photos and (options.given.keys() & IMAGE_SETTINGS or not (preprocess or tensors)):
             reader, self._has_photos = PhotoReader(self.model.signature, options), True
-            media = MediaFiles(photos, reader, "Reading", "Replace the file, or take it out.")
-            self._decode(media, path)
-            return media.read, sorted(set(files) - set(photos))
+            remedy = f"Convert those files to {PHOTO_FORMATS}, or {_OWN_CODE}."
+            self._account(path, files, photos, remedy)
+            return len(self._decode(MediaFiles(photos, reader, are_photos=True), path).read)
         if preprocess:
-            remedy = "Correct it, or have it return None for such a file."
-            media = MediaFiles(files, preprocess, "preprocess() on", remedy)
-            self._decode(media, path, may_fail=bool(tensors))
+            media = self._decode(MediaFiles(files, preprocess), path)
             if media.read or not tensors:
-                return media.read, media.skipped
-            self._warn(f"preprocess() takes nothing in {path.name}, which is read as tensors.")
-        elif photos:
-            self._warn(
-                f"{path.name} holds tensors and photographs. To read the photographs instead, "
-                "pass --image-normalize."
-            )
-        self._files = tensors
-        return tensors, sorted(set(files) - set(tensors))
+                self._warn(*media.account(path, self))
+                return len(media.read)
+            taken = f"preprocess() takes nothing in {path.name}, which is read as tensors."
+            self._warn(*media.failure_warnings(), taken)
+        self._files, remedy = tensors, f"{FORMS} For other files, {_OWN_CODE}."
+        if photos:
+            remedy = "To read the photographs instead, pass --image-normalize."
+            self._warn(f"{path.name} holds tensors and photographs. {remedy}")
+        elif len(tensors) < len([file for file in files if file.suffix.lower() in SUFFIXES]):
+            remedy = "Subfolders are read only if the folder has no tensor files of its own."
+        self._account(path, files, tensors, remedy)
+        return len(tensors)
 
-    def _decode(self, media: MediaFiles, path: Path, *, may_fail: bool = False) -> None:
+    def _account(self, path: Path, files: list[Path], read: list[Path], remedy: str) -> None:
+        """Refuses the folder if most of it is not read, and else warns of the rest."""
+        others = dict.fromkeys(set(files) - set(read), 1)
+        skipped = SkippedFiles(path, files, dict.fromkeys(read, 1), others)
+        skipped.require_minority(self, remedy)
+        self._warn(*skipped.warnings())
+
+    def _decode(self, media: MediaFiles, path: Path) -> MediaFiles:
         self._keep(self._from_media(media), str(path), "Use fewer or smaller samples.")
-        for failure in media.failures:
-            if not (media.read or may_fail):
-                raise failure
-            self._warn(without_folders(failure.message))
+        return media
 
     def _keep(self, raw: Iterable[Raw], source: str, remedy: str) -> None:
         self._spool = Spool(
@@ -131,7 +136,7 @@ class SampleReader:
     def _from_hook(self) -> Iterator[Raw]:
         assert self.model.calibration is not None
         with blamed_on("calibration()"):
-            for index, item in enumerate(self.model.calibration()):
+            for index, item in enumerate(limited(self.model.calibration(), "calibration()")):
                 values = self.model.signature.flatten(item)
                 yield from self._unstack(values, f"Sample {index} of calibration()")
 

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 
 import deploykit
@@ -14,6 +13,7 @@ from deploykit import BadInputError, ExportOptions
 from deploykit.frontend.huggingface.decoder import Decoder
 from deploykit.support.accuracy import sqnr_db
 from tests.support import whole_models
+from tests.support.sounds import write_sound
 
 MODELS = whole_models.__file__
 TEXT_RUNNER = """
@@ -115,8 +115,8 @@ def test_whispers_steps_give_the_logits_of_the_model_itself():
 
 def test_whisper_is_calibrated_by_recordings_and_passes_no_cache(tmp_path):
     (clips := tmp_path / "clips").mkdir()
-    for number, clip in enumerate(np.random.default_rng(0).normal(0, 0.1, (6, 22050, 2))):
-        soundfile.write(clips / f"{number}.{'wav' if number % 2 else 'FLAC'}", clip, 44100)
+    for number, clip in enumerate(np.random.default_rng(0).normal(0, 0.1, (6, 2, 22050))):
+        write_sound(clips / f"{number}.{'wav' if number % 2 else 'FLAC'}", clip, 44100)
     (clips / "notes.txt").write_text("These are not recordings.")
     options = ExportOptions(calibration=clips)
     manifest = deploykit.export(

@@ -3,9 +3,10 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 from torch import nn
 
 from deploykit import BadInputError, ExportOptions
@@ -61,6 +62,45 @@ def test_a_photograph_is_turned_upright_and_cropped_at_its_centre(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, (1, 8, 8, 3), torch.uint8)[0], PIXELS[:, 4:12])
 
 
+@pytest.mark.parametrize("suffix", ["HEIC", "heif", "avif", "jpg"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_a_phones_photograph_is_read_upright(suffix, orientation, tmp_path):
+    pillow_heif.register_heif_opener()
+    quarters = np.array([[ORANGE, (0, 0, 0)], [(255, 255, 255), (30, 60, 220)]], "uint8")
+    upright = quarters.repeat(48, 0).repeat(32, 1)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    stored = Image.fromarray(np.rot90(upright, {1: 0, 6: 1, 3: 2, 8: 3}[orientation]))
+    stored.save(tmp_path / f"IMG_1.{suffix}", exif=exif.tobytes(), quality=95)
+    (found,) = read(tmp_path, (1, 96, 64, 3), torch.uint8)
+    np.testing.assert_allclose(found[24::48, 16::32], quarters.astype(int), atol=4)
+
+
+def test_a_photograph_of_200_megapixels_is_never_decoded_whole(tmp_path, monkeypatch):
+    photo, exif = Image.new("L", (16320, 12240), 40), Image.Exif()
+    photo.paste(220, (0, 0, 8160, 12240))
+    exif[ExifTags.Base.Orientation] = 6  # The left half is the top.
+    photo.save(tmp_path / "large.jpg", exif=exif)
+    sizes, prepare = [], ImageFile.ImageFile.load_prepare
+    monkeypatch.setattr(
+        ImageFile.ImageFile, "load_prepare", lambda it: sizes.append(it.size) or prepare(it)
+    )
+    limit, found = Image.MAX_IMAGE_PIXELS, read(tmp_path, **RAW)[0, 0]
+    np.testing.assert_allclose(found[[0, -1]], [[220] * 8, [40] * 8], atol=1)
+    assert set(sizes) == {(2040, 1530)}
+    own = read(tmp_path, preprocess=lambda path: np.full((3, 8, 8), Image.open(path).width / 1))
+    assert own.max() == 16320
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_photograph_past_the_limit_is_refused_before_it_is_decoded(tmp_path):
+    header = bytearray(save(tmp_path / "vast.bmp").read_bytes())
+    header[18:26] = np.array([20_000, 20_000], "<i4").tobytes()
+    (tmp_path / "vast.bmp").write_bytes(header)
+    with pytest.raises(BadInputError, match="more than 260 megapixels"):
+        read(tmp_path, **RAW)
+
+
 def test_the_resize_sets_the_margin_and_without_a_crop_all_is_kept(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "wide.png")
     cropped = read(tmp_path, (1, 4, 4, 3), torch.uint8, image_resize=8)
@@ -109,7 +149,7 @@ def test_stray_files_are_named_and_a_damaged_photograph_is_an_error(tmp_path, ca
     for name in ("Thumbs.db", "labels.npy", "cats/._a.jpg"):
         (tmp_path / name).write_text("no picture")
     assert len(read(tmp_path, **RAW)) == 1
-    assert "2 file(s)" in caplog.text
+    assert "1 .npy file(s)" in caplog.text
     (tmp_path / "cats" / "cut.jpg").write_bytes((tmp_path / "cats" / "a.jpg").read_bytes()[:200])
     with pytest.raises(BadInputError, match=r"cut\.jpg"):
         read(tmp_path, **RAW)
@@ -155,12 +195,12 @@ def test_preprocess_turns_any_file_into_named_inputs(tmp_path, caplog):
     """
     model = load_model(ModelSource.parse(write_model(tmp_path / "model.py", body)), {})
     (folder := tmp_path / "texts").mkdir()
-    for name, text in {"a.txt": "1 2\n3 4", "b.txt": "5 6", "README.md": "Numbers."}.items():
+    for name, text in {"a.txt": "1 2\n3 4", "b.txt": "5 6", "about.md": "Numbers."}.items():
         (folder / name).write_text(text)
     shapes = InputShapes(((1, 2), (1, 2)), {})
     found = [ids.tolist() for ids, _ in Samples(model, shapes, folder).everything()]
     assert found == [[[1, 2]], [[3, 4]], [[5, 6]]]
-    assert "README.md failed" in caplog.text
+    assert "on about.md failed at model.py" in caplog.text
     (folder / "c.txt").write_text("seven")
     with pytest.raises(BadInputError, match=r"c\.txt failed at .*model\.py:\d+"):
         Samples(model, shapes, folder)

@@ -89,6 +89,12 @@ def test_several_inputs_go_by_name_or_order(name, save, two, tmp_path):
     assert torch.equal(ids, torch.tensor(IDS))
 
 
+def test_numbered_files_are_read_in_the_order_of_their_numbers(one, tmp_path):
+    for number in range(12):
+        np.save(tmp_path / f"frame{number}.npy", np.full((3, 4), number / 1))
+    assert [x.max().item() for (x,) in one(tmp_path).everything()] == list(range(12))
+
+
 def test_held_out_samples_never_reach_calibration(one, tmp_path):
     np.save(tmp_path / "data.npy", DATA)
     samples = one(tmp_path / "data.npy")

@@ -13,7 +13,9 @@ from torch.export import Dim
 
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.options import ExportOptions
+from deploykit.frontend.huggingface.text_files import Chat, read_passages
 from deploykit.frontend.methods import Method, Probe, WholeModel
+from deploykit.frontend.sample_limits import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import step
 
@@ -21,6 +23,7 @@ from deploykit.support.progress import step
 MIN_LOGITS_SQNR_DB = 5.0
 _PROMPT = "Explain in a few sentences why the sky is blue."
 _TEXTS, _TEXT_TOKENS, _STEPS_AFTER_TEXT, _SCORED_TEXTS = 64, 160, 2, 2
+_PASSAGE_CHARACTERS = 16 * _TEXT_TOKENS  # A file is read in passages that fill a few texts each.
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,7 @@ class _Texts:
     def as_question(self, text: str) -> list[int]:
         if not getattr(self.tokenizer, "chat_template", None):
             return self._tokens(text)
-        chat = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-        )
-        return list(self.tokenizer(chat, add_special_tokens=False).input_ids)
+        return self._chat_tokens([{"role": "user", "content": text}], add_generation_prompt=True)
 
     def as_prompt(self, sample: Any) -> Prompt:
         """A sample is a text, or the numbers of its tokens."""
@@ -137,11 +137,16 @@ class _Texts:
 
     def read(self, path: Path) -> Iterator[list[int]]:
         """A text file gives as many samples as it has room for, up to the usual number."""
-        if path.suffix.lower() in (".txt", ".md"):
-            tokens = self._tokens(path.read_text("utf-8-sig"))
-            starts = range(0, len(tokens), self._length)
-            for start in starts[:: max(1, len(starts) // _TEXTS)][:_TEXTS]:
-                yield tokens[start : start + self._length]
+        passages = (
+            self._tokens(passage) if isinstance(passage, str) else self._chat_tokens(passage)
+            for passage in read_passages(path, _PASSAGE_CHARACTERS, _TEXTS)
+        )
+        texts = (
+            tokens[start : start + self._length]
+            for tokens in passages
+            for start in range(0, len(tokens), self._length)
+        )
+        yield from spread_part(texts, _TEXTS)
 
     def own_samples(self) -> Iterable[list[int]]:
         return self._written[:-_SCORED_TEXTS]
@@ -179,6 +184,10 @@ class _Texts:
                 **plain_sampling,
             ).tolist()
         return written
+
+    def _chat_tokens(self, chat: Chat, **settings: bool) -> list[int]:
+        text = self.tokenizer.apply_chat_template(chat, tokenize=False, **settings)
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def _tokens(self, text: str) -> list[int]:
         return list(self.tokenizer(text, verbose=False).input_ids)

@@ -14,10 +14,15 @@ from deploykit.formats.options import ExportOptions
 from deploykit.frontend.huggingface.attention import KeyValueCache, Step, attend
 from deploykit.frontend.huggingface.logits import with_centred_logits
 from deploykit.frontend.methods import Method, Probe, WholeModel
+from deploykit.frontend.sample_limits import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.tensors import Array
 
-_SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+_SOUND_SUFFIXES = (
+    ".3ga", ".3gp", ".3gpp", ".aac", ".aif", ".aiff", ".amr", ".awb", ".caf", ".flac", ".m4a",
+    ".mov", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".wav", ".webm",
+)  # fmt: skip
+_MOST_PIECES = 8  # Of one long recording. Each costs a whole transcription.
 _PROMPT_TOKENS = 8  # One call of decode takes up to this many.
 
 
@@ -129,19 +134,18 @@ class _Speech:
             if tokens[0] == settings.eos_token_id:
                 return
 
-    def read(self, path: Path) -> Array | None:
-        return self.waveform(path) if path.suffix.lower() in _SOUND_SUFFIXES else None
+    def read(self, path: Path) -> Iterator[Array]:
+        """A long recording gives pieces of 30 seconds from all over it, but no short last one."""
+        if path.suffix.lower() in _SOUND_SUFFIXES:
+            half = self.processor.feature_extractor.n_samples // 2
+            pieces = enumerate(self._pieces(path))
+            kept = (piece for number, piece in pieces if not number or len(piece) >= half)
+            yield from spread_part(kept, _MOST_PIECES)
 
     def waveform(self, sample: Any) -> Array:
         """The model hears only the first 30 seconds."""
         if isinstance(sample, str | Path):
-            import soundfile
-            from scipy.signal import resample_poly
-
-            with soundfile.SoundFile(sample) as file:
-                frames = file.samplerate * self.processor.feature_extractor.chunk_length
-                mono = file.read(frames, always_2d=True).mean(1)
-                sample = resample_poly(mono, self.rate, file.samplerate)
+            sample = next(self._pieces(Path(sample)), [])
         waveform = np.asarray(sample)
         if waveform.ndim != 1 or not waveform.size or waveform.dtype.kind != "f":
             raise ValueError("a recording is empty, or is no mono waveform of floats")
@@ -150,6 +154,11 @@ class _Speech:
     def features(self, waveform: Array) -> Tensor:
         extract = self.processor.feature_extractor
         return torch.from_numpy(extract(waveform, sampling_rate=self.rate).input_features)
+
+    def _pieces(self, path: Path) -> Iterator[Array]:
+        from deploykit.frontend.sounds import sound_pieces  # It needs the huggingface extra.
+
+        return sound_pieces(path, self.rate, self.processor.feature_extractor.n_samples)
 
 
 def _prompt(model: Any, language: str) -> list[int]:
