@@ -65,6 +65,20 @@ def test_a_model_with_another_kind_of_state_is_refused():
         Decoder(whole_models.random_lm("mamba"), 16)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("phimoe", {"sliding_window": 8}),
+        ("qwen2_moe", {"sliding_window": 8, "use_sliding_window": True, "num_experts": 4}),
+    ],
+)
+def test_a_window_that_only_the_models_mask_has_is_not_lost(kind, changes):
+    model = whole_models.random_lm(kind, **changes)
+    Decoder(model, 8)
+    with pytest.raises(BadInputError, match="logits change within 32 tokens"):
+        Decoder(model, 32)
+
+
 def test_the_cache_is_written_in_place_by_stock_ops(language_model):
     operators = language_model.manifest.operators
     assert "aten::index_put_" in operators

@@ -1,7 +1,8 @@
 """A causal language model as one method, with the signature of ExecuTorch's text runner."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from deploykit.support.errors import BadInputError, summarize
 
 _ATTENTION = "deploykit_cached"
 _SAME_DB = 60.0
-_TRIAL_TOKENS = 6
+_TRIAL_CHUNK = 128  # The trial passes so many tokens in one call, which bounds its memory.
 
 
 class Decoder(nn.Module):
@@ -25,20 +26,23 @@ class Decoder(nn.Module):
         super().__init__()
         self.model, self.context = with_centred_logits(model), context
         self.caches = nn.ModuleList()
-        tokens = torch.arange(1, _TRIAL_TOKENS + 1)[None] % model.config.vocab_size
+        # The trial fills the context, as a model may attend differently from some position on.
+        tokens = torch.arange(1, context + 1)[None] % model.config.vocab_size
         with torch.no_grad():
-            expected = model(input_ids=tokens, use_cache=False).logits[:, -1]
+            expected = _own_logits(model, tokens)
             try:
-                self._make_caches(tokens)
-                self(tokens[:, :-1], torch.tensor([0]))
-                found = self(tokens[:, -1:], torch.tensor([_TRIAL_TOKENS - 1]))
-            except Exception as error:
+                self._make_caches(tokens[:, :2])
+                for start, stop in pairwise([*range(0, context - 1, _TRIAL_CHUNK), context - 1]):
+                    self(tokens[:, start:stop], torch.tensor([start]))
+                found = self(tokens[:, -1:], torch.tensor([context - 1]))
+            # These are how a layer rejects a tensor of a shape that it does not expect.
+            except (RuntimeError, ValueError, IndexError) as error:
                 raise _unsupported(model, summarize(error)) from error
             if (
                 sqnr_db(*(each.numpy() - each.numpy().mean() for each in (expected, found)))
                 < _SAME_DB
             ):
-                raise _unsupported(model, "its logits change")
+                raise _unsupported(model, f"its logits change within {context} tokens")
             for buffer in self.caches.buffers():
                 buffer.zero_()
 
@@ -78,14 +82,26 @@ class Decoder(nn.Module):
         return logits[:, -1]
 
 
-@contextmanager
-def _attending_by(model: Any, attention: Callable[..., Tensor]) -> Iterator[None]:
+def _own_logits(model: Any, tokens: Tensor) -> Tensor:
+    """The usual attention of transformers leaves out a cap on the scores, and "eager" has it."""
+    is_capped = getattr(model.config, "attn_logit_softcapping", None)
+    with _attention_named(model, "eager" if is_capped else model.config._attn_implementation):
+        logits: Tensor = model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits
+    return logits[:, -1]
+
+
+def _attending_by(model: Any, attention: Callable[..., Tensor]) -> AbstractContextManager[None]:
     def call(_: Any, queries: Tensor, keys: Tensor, values: Tensor, *__: Any, **given: Any) -> Any:
         heads = (tensor.squeeze(0) for tensor in (queries, keys, values))
         return attention(*heads, **given).unsqueeze(0), None
 
     AttentionInterface.register(_ATTENTION, call)
-    own, model.config._attn_implementation = model.config._attn_implementation, _ATTENTION
+    return _attention_named(model, _ATTENTION)
+
+
+@contextmanager
+def _attention_named(model: Any, name: str) -> Iterator[None]:
+    own, model.config._attn_implementation = model.config._attn_implementation, name
     try:
         yield
     finally:
@@ -95,5 +111,6 @@ def _attending_by(model: Any, attention: Callable[..., Tensor]) -> Iterator[None
 def _unsupported(model: Any, cause: str) -> BadInputError:
     return BadInputError(
         f"{type(model).__name__} does not work with a plain cache of keys and values: {cause}.",
-        "Write its methods and drive() yourself, as docs/whole-models.md shows.",
+        "If it attends to a window, pass a context that is no longer. Or write its methods and "
+        "drive() yourself, as docs/whole-models.md shows.",
     )
