@@ -25,7 +25,7 @@ def check_budgets(row: Row, budgets: Budgets) -> Iterator[BudgetCheck]:
         "memory_mb": row.peak_memory_bytes and row.peak_memory_bytes / _MEGABYTE,
         "size_mb": row.size_bytes and row.size_bytes / _MEGABYTE,
         "instructions": row.instructions,
-        "min_sqnr_db": row.sqnr_db,
+        "min_sqnr_db": _worst_sqnr_db(row),
         "max_drop": max((metric.drop for metric in row.metrics.values()), default=None),
     }
     values |= {name: getattr(row.generation, name, None) for name in GENERATION_BUDGETS}
@@ -42,6 +42,13 @@ def check_budgets(row: Row, budgets: Budgets) -> Iterator[BudgetCheck]:
             reason = _why_unmeasured(name, row)
         passed = None if value is None else value >= limit if name in _MINIMUMS else value <= limit
         yield BudgetCheck(name=name, limit=limit, value=value, passed=passed, reason=reason)
+
+
+def _worst_sqnr_db(row: Row) -> float | None:
+    """The device runs one sample, and export may have found a worse one."""
+    if row.sqnr_db is None or row.export.sqnr_db is None:
+        return row.sqnr_db
+    return min(row.sqnr_db, row.export.sqnr_db)
 
 
 def _why_unmeasured(name: str, row: Row) -> str:

@@ -44,6 +44,19 @@ class Pair:
     comparison: Comparison | None  # None if either was not measured.
     warnings: tuple[str, ...]
 
+    @property
+    def doubt(self) -> str | None:
+        """Why its figures could hide that the model got slower, as a clause."""
+        if self.old == self.new:
+            return "both runs hold the very same measurement"
+        if self.comparison is None or self.comparison.metric != "latency":
+            return None
+        if self.old.device.model != self.new.device.model:
+            return "the runs were timed on different kinds of device"
+        if any(caveat.kind is Doubt.THROTTLED for caveat in self.old.warnings):
+            return "the device was throttling in the base run"
+        return None
+
 
 @dataclass(frozen=True)
 class RunComparison:
@@ -91,6 +104,8 @@ class RunComparison:
             )
             judged_now = {"comparison": None if covered else pair.comparison, "unpaired": False}
             found += pair.new.model_copy(update=judged_now).unjudged
+            if pair.comparison and pair.doubt:
+                found.append(f"{pair.new.label} against the base run, as {pair.doubt}")
         return list(dict.fromkeys(found))
 
     @property
@@ -124,7 +139,6 @@ def _pair(before: Run, old: Row, after: Run, new: Row, threshold_percent: float 
     comparison = compare_rows(new, old, medians, threshold_percent, paired=False)
     if old == new and comparison.ratio:
         comparison = comparison.model_copy(update={"interval": (1.0, 1.0), "verdict": Verdict.SAME})
-        return Pair(old, new, comparison, ("Both runs hold the very same measurement.",))
     return Pair(old, new, comparison, tuple(_differences(old, new)))
 
 

@@ -68,7 +68,12 @@ class Part:
         return self._job_at(number, number if self.artifact.manifest.shares_state else 0)
 
     def limited(self, job: Job) -> Job | None:
-        """A method's job with no more calls than the workload makes of it, if it has more now."""
+        """A method's job with no more calls than the workload makes of it, if it has more now.
+
+        Only state can fill up, so nothing excuses a program without it that fails when repeated.
+        """
+        if not self.artifact.manifest.stateful:
+            return None
         repeats = sum(call.method == self.name and not call.probe for call in self.calls) - 1
         if repeats < 1 or (job.warmup == 0 and job.iterations <= repeats):
             return None

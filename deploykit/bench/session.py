@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from deploykit.bench import statistics, sustained
 from deploykit.bench.energy import measure_energy
@@ -56,8 +57,8 @@ class Session:
         self._throttling = Throttling()
         self._calibration_core = calibration_core(facts, self._cores, is_host=device.id == HOST)
         self._repeats = _THROTTLE_REPEATS
-        # The SQNR by program, method and thread count.
-        self._checked: dict[tuple[str, str, int], float | None] = {}
+        # The SQNR by artifact, method and thread count.
+        self._checked: dict[tuple[Path, str, int], float | None] = {}
         self._lost: DeviceError | None = None
 
     @contextmanager
@@ -185,6 +186,15 @@ class Session:
             update={"of_last_step": bool(series.job.replay and not job.replay)}
         )
 
+    def reference_sqnr_db(self, series: Series) -> float | None:
+        """Runs an artifact once on its own sample, and compares with the eager model's outputs."""
+        subject, threads = series.subject, series.job.threads
+        if (key := (subject.program, subject.method, threads)) not in self._checked:
+            job = replace(subject.reference_job(), first_call_only=True)
+            job = replace(job, threads=threads, cores=self._cores)
+            self._checked[key] = subject.sqnr_db(self._run(series, job))
+        return self._checked[key]
+
     def _traced(self, series: Series) -> Job:
         if series.traced is None:
             job = traced_job(series)
@@ -236,7 +246,7 @@ class Session:
             logged = []
             if self._state.conditions.thermal_status is not None:
                 logged = stack.enter_context(thermal_log(self._device, duration_s))
-            done = self._round(series, job, extra_s=duration_s)
+            done = self._round(series, job, sustain_s=duration_s)
         thermal = sustained.thermal_readings(logged, done.measurement)
         own = RawSamples(sensors=sensors, rounds=(done.model_copy(update={"thermal": thermal}),))
         series.samples = series.samples.model_copy(update={"sustained": own})
@@ -275,17 +285,17 @@ class Session:
 
     def _check_outputs(self, series: Series) -> None:
         """Only an artifact's own sample has reference outputs, so other inputs need this pass."""
-        subject, threads = series.subject, series.job.threads
-        if subject.artifact and subject.inputs.origin != "artifact":
-            if (key := (subject.sha256, subject.method, threads)) not in self._checked:
-                job = replace(subject.reference_job(), threads=threads, first_call_only=True)
-                self._checked[key] = subject.sqnr_db(self._run(series, job))
-            series.sqnr_db = self._checked[key]
+        if series.subject.artifact and series.subject.inputs.origin != "artifact":
+            series.sqnr_db = self.reference_sqnr_db(series)
 
     def _judge_outputs(self, series: Series, measurement: Measurement) -> None:
+        """Keeps the worst round, as each is a new process, which may run on another core."""
         subject = series.subject
         if subject.inputs.origin == "artifact":
-            series.sqnr_db = subject.sqnr_db(measurement)
+            found, worst = subject.sqnr_db(measurement), series.sqnr_db
+            if found is not None and worst is not None and found >= worst:
+                return
+            series.sqnr_db = found
         if (part := subject.part) and part.is_workload:
             series.transcript = transcribe(part.workload, part.arrays, measurement.call_arrays())
 
@@ -304,10 +314,10 @@ class Session:
                 *(series.planned.label, limited.iterations),
             )
 
-    def _round(self, series: Series, job: Job, extra_s: float = 0) -> Round:
+    def _round(self, series: Series, job: Job, sustain_s: float = 0) -> Round:
         before, signs_before, start = self._state, self._throttling.signs, time.time()
-        measurement = self._run_and_calibrate(series, job, extra_s)
-        if not series.samples.rounds:
+        measurement = self._run_and_calibrate(series, job, sustain_s)
+        if not sustain_s:  # A sustained run leaves out calls of the workload.
             self._judge_outputs(series, measurement)
         self._read_state()
         signs = tuple(dict.fromkeys((*signs_before, *self._throttling.signs)))

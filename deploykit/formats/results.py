@@ -329,8 +329,24 @@ class Run:
         return [row for row in self.rows if row.role == "subject"]
 
     @property
+    def unchecked(self) -> list[str]:
+        """The models of which a device ran only methods that return nothing."""
+        checked: dict[tuple[str, str | None, str, str], bool] = {}
+        for row in self.subjects:
+            if row.part_of and row.measured:
+                key = (row.part_of, row.artifact_sha256, row.target, row.device.id)
+                checked[key] = checked.get(key, False) or row.sqnr_db is not None
+        return list(dict.fromkeys(key[0] for key, is_checked in checked.items() if not is_checked))
+
+    @property
     def unjudged(self) -> list[str]:
         found = [what for row in self.rows for what in row.unjudged]
+        found += [
+            f"the accuracy of {name}, as no method that was measured returns anything"
+            for name in self.unchecked
+        ]
+        if self.rows and not self.subjects:
+            found.append("any model, as every row is there only for comparison")
         found += [f"the baseline's {label}, as this run lacks it" for label in self.dropped]
         if self.other_shards and not self.rows:
             found.append("any model, as there are more shards than targets")

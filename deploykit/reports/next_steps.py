@@ -30,6 +30,8 @@ def next_steps(run: Run) -> list[str]:
     steps += [step for row in run.rows for step in _to_judge(row)]
     if run.dropped:
         steps.append("Measure the baseline's other models too, or make a new baseline.")
+    if run.unchecked:
+        steps.append("To have a model's outputs checked, leave --method out.")
     if not run.rows:
         steps.append("Check that the project's models and targets leave this run some work.")
     return list(dict.fromkeys(steps))
@@ -63,8 +65,8 @@ def unasked(run: Run) -> list[str]:
     lines = list(dict.fromkeys(losses))
     if run.subjects and not _judges_speed(run):
         lines.append("Speed has no budget and no baseline here, so it could not fail.")
-    if bare := [row.name for row in run.subjects if row.measured and row.precision is None]:
-        lines.append(f"The outputs of {bare[0]} were not checked, as it is a bare program.")
+    bare = dict.fromkeys(row.name for row in run.subjects if row.measured and not row.precision)
+    lines += [f"The outputs of {name} were not checked, as it is a bare program." for name in bare]
     return lines
 
 
@@ -96,10 +98,7 @@ def _after_failure(row: Row) -> Iterator[str]:
 
 def _to_judge(row: Row) -> Iterator[str]:
     if row.role == "subject" and row.export.unjudged:
-        yield (
-            "To have the accuracy judged, export again with real samples, from --calibration or "
-            "calibration(), and mend what export warned of."
-        )
+        yield "To have the accuracy judged, mend what export warned of, and export again."
     for check in row.budgets:
         if check.passed is None and check.reason == "the clock is emulated":
             yield (

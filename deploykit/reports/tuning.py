@@ -46,7 +46,7 @@ def _cells(trial: Trial, tuning: Tuning) -> Iterator[str]:
 
 def _summary(tuning: Tuning) -> Iterator[str]:
     if tuning.gain_over_stock is None:
-        yield "No stock export in this precision meets the floor."
+        yield "There is no usable stock export in this precision to compare with."
     else:
         gain, what = tuning.gain_over_stock, _HEADINGS[tuning.objective]
         yield f"The best stock export takes {gain:.2f}x the {what} on {tuning.device}."

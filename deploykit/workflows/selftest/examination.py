@@ -26,7 +26,6 @@ from deploykit.formats.artifact import Artifact
 from deploykit.formats.backend import DEFAULT_BACKEND
 from deploykit.formats.options import BenchOptions, ExportOptions
 from deploykit.formats.target import Target
-from deploykit.support.accuracy import MAX_SQNR_DB
 from deploykit.support.errors import DeploykitError, DeviceError, DeviceLostError
 from deploykit.support.files import scratch_dir
 from deploykit.support.progress import step
@@ -177,7 +176,8 @@ def _trial(runner: RemoteRunner, artifact: Artifact, facts: Facts, cores: Sequen
         sensors=[sensor.path for sensor in facts.sensors],
     )
     measured = runner.run(job, _TRIAL_TIMEOUT_S)
-    sqnr_db = subject.sqnr_db(measured)  # A model that returns nothing has nothing to get wrong.
+    sqnr_db = subject.sqnr_db(measured)
+    assert sqnr_db is not None
     sample = measured.samples[-1] if measured.samples else None
     counts = {
         name: next(filter(None, (getattr(call, name) for call in measured.iterations)), None)
@@ -186,7 +186,7 @@ def _trial(runner: RemoteRunner, artifact: Artifact, facts: Facts, cores: Sequen
     return Trial(
         pinned=tuple(cores),
         granted=measured.cores,
-        sqnr_db=round(MAX_SQNR_DB if sqnr_db is None else sqnr_db, 1),
+        sqnr_db=round(sqnr_db, 1),
         peak_memory_bytes=measured.peak_memory_bytes,
         busy_ticks=tuple(core.busy if core else None for core in (sample.cores if sample else ())),
         sensors=dict(zip(job.sensors, sample.sensors, strict=True)) if sample else {},

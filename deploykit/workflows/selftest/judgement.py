@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from deploykit.devices import conditions
 from deploykit.devices.facts import QUESTIONS, Facts, parse_facts
 from deploykit.devices.runner.isa import trapping_cores
+from deploykit.formats.options import DEFAULT_MIN_SQNR_DB
 from deploykit.workflows.diagnosis import Check, Diagnosis
 from deploykit.workflows.selftest.recording import Failure, Recording, Trial
 
@@ -77,7 +78,9 @@ def _features(recording: Recording, facts: Facts) -> Check:
 
 
 def _known_result(recording: Recording) -> Check:
-    name, floor_db = "known result", recording.min_sqnr_db or 0
+    name, floor_db = "known result", recording.min_sqnr_db
+    if floor_db is None:  # Release 0.2 recorded none for a stock export.
+        floor_db = DEFAULT_MIN_SQNR_DB
     if failure := recording.failures.get("model"):
         return _failed(name, failure)
     for trial in recording.trials:

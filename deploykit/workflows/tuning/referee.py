@@ -103,6 +103,13 @@ class Referee:
     def _series(self, candidate: Candidate) -> Series:
         return self._session.series(self.subject(candidate), candidate.threads)
 
+    def _workload_sqnr_db(self, candidate: Candidate) -> float:
+        """A method that returns nothing shows its errors in the calls that read its state."""
+        series = self._session.series(artifact_subject(candidate.artifact), candidate.threads)
+        with self._session.turn():
+            found = self._session.reference_sqnr_db(series)
+        return MAX_SQNR_DB if found is None else found  # Then only the host's figure counts.
+
     def _measure(self, challenger: Candidate, best: Candidate) -> Score:
         both = [
             self._series(each) for each in {one.key: one for one in (challenger, best)}.values()
@@ -112,8 +119,7 @@ class Referee:
         if error := both[0].error or both[-1].error:
             raise error
         row = both[0].row()
-        # A method that returns nothing has nothing to get wrong on the device.
-        sqnr_db = MAX_SQNR_DB if row.sqnr_db is None else row.sqnr_db
+        sqnr_db = self._workload_sqnr_db(challenger) if row.sqnr_db is None else row.sqnr_db
         for caveat in row.warnings:
             if caveat.kind is Doubt.THROTTLED:
                 log.warning("%s Close results may be ranked wrongly.", caveat.message)

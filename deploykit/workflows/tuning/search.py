@@ -122,4 +122,5 @@ class Search:
         trial = Trial(name, value=score.value, ratio=score.ratio if best else None, sqnr_db=sqnr)
         if sqnr < self.exporter.options.min_sqnr:
             trial = replace(trial, problem="it is below the floor on the device")
-        return trial, challenger
+        # An export for timing only was fitted to the input that its SQNR is taken on.
+        return replace(trial, sqnr_db=None) if checked.timing_only else trial, challenger
