@@ -31,8 +31,9 @@ def render_comparison(compared: RunComparison, before: Run, after: Run) -> Rende
                 f"{pair.new.label}: {line}." for line in describe_changes(new, old, pair.comparison)
             ]
     # The base run's warnings matter only where the new run no longer has them.
-    warned = export_warnings(after.subjects)
-    warned += [f"Before, {it}" for it in export_warnings(before.subjects) if it not in warned]
+    now, then = export_warnings(after.subjects), export_warnings(before.subjects)
+    warned = [f"Warning for {line}" for line in now]
+    warned += [f"In the base run, a warning for {line}" for line in then if line not in now]
     notes = dict.fromkeys([*warned, *(line for pair in compared.pairs for line in pair.warnings)])
     if any(pair.comparison and pair.comparison.metric == "latency" for pair in compared.pairs):
         notes["These were timed apart; `push-and-bench --baseline` times them side by side."] = None

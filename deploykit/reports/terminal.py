@@ -24,7 +24,7 @@ def render_terminal(run: Run) -> RenderableType:
     return Group(
         *(part for rows in by_station(run.rows) for part in _station(run, rows)),
         Text(),
-        *(Text(line, "yellow") for line in export_warnings(run.rows)),
+        *(Text(f"Warning for {line}", "yellow") for line in export_warnings(run.rows)),
         *(Text.assemble((f"{who} failed: ", "bold red"), why) for who, why in failures(run)),
         *(Text(line, "yellow") for line in further_unjudged(run.unjudged)),
         *(Text(f"Next: {step}") for step in next_steps(run)),

@@ -33,7 +33,8 @@ def render_tradeoff(tradeoff: Tradeoff) -> RenderableType:
         table,
         *map(Text, _summary(tradeoff)),
         *(Text(line, "yellow") for line in _warnings(tradeoff)),
-        *(Text(line, "yellow") for line in (*_export_warnings(tradeoff), *_unjudged(tradeoff))),
+        *(Text(f"Warning for {line}", "yellow") for line in _export_warnings(tradeoff)),
+        *(Text(line, "yellow") for line in _unjudged(tradeoff)),
         Text(f"Chart: {tradeoff.folder / TRADEOFF_PAGE}"),
     )
 

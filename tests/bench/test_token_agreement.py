@@ -4,33 +4,58 @@ import re
 
 import pytest
 import torch
+from torch import nn
 
 import deploykit
 from tests.support.commands import assert_exits, invoke
 from tests.support.runs import as_release_0_2, bench
-from tests.support.whole_models import random_lm, tokenizer
 
-STEPS, PROMPT = 30, "abcdefgh"
+STEPS = 30
+
+
+class Guesser(nn.Module):
+    """Its logits are large and nearly tied, so a good SQNR still leaves the largest in doubt."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(STEPS * 64, 64), nn.Linear(64, 64, bias=False)
+        self.head.weight.data = torch.randn(1, 64) + 0.01 * torch.randn(64, 64)
+
+    def guess(self, context):
+        return self.head(self.embed(context).sum(1) + 1)
 
 
 def build():
-    return deploykit.causal_lm(
-        random_lm(), tokenizer(), context=48, prefill=8, prompt=PROMPT, new_tokens=STEPS
-    )
+    return Guesser().eval(), {"guess": deploykit.Method(torch.tensor([[0, 1]]))}
+
+
+def calibration():
+    return range(8)
+
+
+def drive(model, token):
+    for step in range(STEPS):
+        token = int(model.guess(torch.tensor([[token, 64 * step]])).argmax())
+        yield token
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    """A run, and the agreement as transformers' own forward pass gives it."""
+    """A run, and the number of the program's tokens that the eager model would choose too."""
     folder = tmp_path_factory.mktemp("tokens")
-    options = deploykit.ExportOptions(precision="int4")
-    artifact = deploykit.export(__file__, folder / "lm", options=options)
+    options = deploykit.ExportOptions(precision="int8-dynamic", min_sqnr=5, check_slices=False)
+    artifact = deploykit.export(__file__, folder / "guesser", target="host", options=options)
     assert_exits(bench(folder / "run", artifact.folder), 0)
-    own = [call.token_id for call in artifact.manifest.workload.calls if call.token]
-    with torch.no_grad():
-        logits = random_lm()(torch.tensor([tokenizer()(PROMPT).input_ids + own[:-1]])).logits
-    agreeing = int((logits[0, -STEPS:].argmax(1) == torch.tensor(own)).sum())
-    assert 0 < agreeing < STEPS
+    eager, calls = (
+        Guesser(),
+        zip(artifact.manifest.workload.calls, artifact.workload_arrays(), strict=True),
+    )
+    agreeing = sum(
+        call.token_id == int(eager.guess(torch.tensor(arrays.inputs[0])).argmax())
+        for call, arrays in calls
+    )
+    assert 0 < agreeing < STEPS - 3
     return folder / "run", agreeing
 
 
