@@ -7,7 +7,7 @@ from typing import Any
 
 from deploykit.formats.artifact import MANIFEST, Artifact, stored_inputs
 from deploykit.formats.case import model_name
-from deploykit.formats.export_notes import NOT_RIGHT, ExportNotes
+from deploykit.formats.export_notes import NOT_RIGHT, TIMING_ONLY, ExportNotes
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.workload import eager_tokens
 from deploykit.support.documents import read_document
@@ -63,6 +63,9 @@ def _rows_to_3(rows: Sequence[dict[str, Any]], folders: Sequence[Path]) -> None:
         notes = ExportNotes.of(artifact.manifest, row.get("method", "forward"), floors.get(model))
         floors.setdefault(model, notes.min_sqnr_db)
         row["export"] = notes
+        for check in row.get("budgets", ()) if notes.timing_only else ():
+            if check["name"] == "min_sqnr_db" and check["passed"]:
+                check |= {"value": None, "passed": None, "reason": TIMING_ONLY}
         if row["status"] == "ok" and role != "subject" and (why := notes.fault(row.get("sqnr_db"))):
             row |= {"status": "not_right", "error": NOT_RIGHT.format(why)}
         elif row["status"] == "ok" and notes.unjudged:

@@ -138,6 +138,9 @@ def test_the_sqnr_of_an_export_for_timing_only_is_no_evidence(tiny, tmp_path):
     run = deploykit.load_run(tmp_path / "run")
     (row,) = run.rows
     assert [(check.passed, check.value) for check in row.budgets] == [(None, None)]
+    met = [{"name": "min_sqnr_db", "limit": 20, "value": 40, "passed": True}]
+    stored = as_release_0_2(run.folder, tmp_path / "old", budgets=met, status="ok")
+    assert deploykit.load_run(stored).rows[0].budgets == row.budgets
     marked = deploykit.Run(run.folder, (row.model_copy(update={"sqnr_db": 123.4}),))
     assert f"{row.sqnr_db:.1f}" not in result.output.partition("host")[2].split()
     for style in ("markdown", "junit", "csv"):
