@@ -11,6 +11,7 @@ import deploykit
 from deploykit.backends.runtime import HostRuntime
 from deploykit.devices.runner.remote import RemoteRunner
 from deploykit.devices.virtual.machine import free_port, launch, virtual_phone
+from deploykit.exporting.pipeline import Pipeline
 from deploykit.formats.backend import backend_named
 from deploykit.support.files import cache_dir
 from tests.support.android import AndroidPhone
@@ -58,6 +59,29 @@ def one_runtime():
                 f"deploykit.exporting.{module}.HostRuntime", lambda _: nullcontext(runtime)
             )
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fallbacks():
+    """Collects each plainer export that was made because the one that was asked for failed."""
+    seen, build = [], Pipeline.build
+
+    def noting(pipeline, recipe):
+        built = build(pipeline, recipe)
+        seen.extend(filter(None, [built.fallback]))
+        return built
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pipeline, "build", noting)
+        yield seen
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_fallback(_fallbacks, request):
+    """A fallback still gives a right artifact, so it would hide a bug from most tests."""
+    yield
+    seen, _fallbacks[:] = list(_fallbacks), []
+    assert not seen or request.node.get_closest_marker("falls_back"), seen
 
 
 @pytest.fixture(autouse=True)

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from deploykit.backends.faults import BackendFaultError
 from deploykit.formats.backend import Backend, backend_of
+from deploykit.support.errors import SetupError
 from deploykit.support.tensors import Array
 
 _HARMLESS = re.compile(r"cpuinfo|program\.cpp")  # These log lines never name a failure's cause.
 
 
-class RuntimeFailureError(Exception):
+class RuntimeFailureError(BackendFaultError):
     """The runtime refused the program, or died running it."""
 
 
@@ -68,12 +70,10 @@ class HostRuntime(AbstractContextManager["HostRuntime"]):
             self._child.stdin.flush()
             reply = pickle.load(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            code = self._child.wait()
-            cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            failure = RuntimeFailureError(f"the runtime crashed with {cause}{self._logged()}")
+            code, logged = self._child.wait(), self._logged()
             self._stop()
             self._child = self._spawn()
-            raise failure from error
+            raise _death(code, logged) from error
         if isinstance(reply, Exception):
             raise RuntimeFailureError(f"{reply}{self._logged()}")
         return reply
@@ -84,3 +84,19 @@ class HostRuntime(AbstractContextManager["HostRuntime"]):
         logged = [line for line in lines if ".cpp:" in line and not _HARMLESS.search(line)]
         causes = [line.partition("] ")[2] for line in logged] or lines[-1:]
         return f" ({causes[0][:300]})" if causes else ""
+
+
+def _death(exit_code: int, logged: str) -> Exception:
+    """A program can only crash the runtime. Any other end says nothing about the program."""
+    if exit_code == -signal.SIGKILL:
+        return SetupError(
+            "The process that runs programs on this computer was killed.",
+            "It probably ran out of memory. Close other programs, and try again.",
+        )
+    if exit_code >= 0:
+        return SetupError(
+            f"The process that runs programs ended with exit code {exit_code}{logged}.",
+            "Check the installation with `deploykit doctor`.",
+        )
+    cause = signal.Signals(-exit_code).name
+    return RuntimeFailureError(f"the runtime crashed with {cause}{logged}")

@@ -15,16 +15,18 @@ from deploykit.support.tensors import Array
 Execute = Callable[[GraphModule], Sequence[Array] | None]
 
 
-def first_wrong_layer(module: GraphModule, call: Tensors, floor_db: float, execute: Execute) -> str:
-    """Halves the graph until the shortest beginning that fails is found."""
+def first_wrong_layer(
+    module: GraphModule, call: Tensors, floor_db: float, execute: Execute
+) -> str | None:
+    """Halves the graph until the shortest beginning that fails is found, if this call fails."""
     nodes = list(module.graph.nodes)
     steps = [
         at
         for at, node in enumerate(nodes)
         if node.op == "call_function" and is_tensor(node) and origin(node)
     ]
-    if not steps:
-        return "forward"
+    if not steps or _is_right(copy_module(module), call, floor_db, execute):
+        return None
     low, high = 0, len(steps) - 1
     while low < high:
         middle = (low + high) // 2

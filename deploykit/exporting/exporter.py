@@ -1,8 +1,9 @@
 """One model and one target, from which any number of recipes can be exported."""
 
 import hashlib
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,10 +18,10 @@ from deploykit.exporting.layers import measure_layers
 from deploykit.exporting.lint import lint
 from deploykit.exporting.method_planner import MethodPlanner
 from deploykit.exporting.metric import Evaluator
-from deploykit.exporting.metric_floor import recipe_within_drop
+from deploykit.exporting.metric_floor import MetricFloor, has_metric_floor
 from deploykit.exporting.on_arm import ArmVerifier
 from deploykit.exporting.pipeline import Built, Pipeline
-from deploykit.exporting.warnings import export_warnings, metric_warnings
+from deploykit.exporting.warnings import ExportWarning, export_warnings, metric_warnings
 from deploykit.formats.artifact import Artifact, write_artifact
 from deploykit.formats.backend import backend_named
 from deploykit.formats.case import row_name
@@ -34,17 +35,20 @@ from deploykit.formats.manifest import (
     TaskMetric,
     Verification,
 )
-from deploykit.formats.number_format import NumberFormat
+from deploykit.formats.number_format import AUTO, NumberFormat
 from deploykit.formats.options import IMAGE_SETTINGS, ExportOptions
 from deploykit.formats.recipe import CHOICES, Recipe
 from deploykit.formats.target import Target
 from deploykit.formats.workload import CallArrays
-from deploykit.frontend.calls import typical_sample
+from deploykit.frontend.calls import typical_sample, verifies_on_noise
 from deploykit.frontend.capture import Capture, capture
 from deploykit.frontend.judge import Judge
+from deploykit.frontend.media_files import without_folders
 from deploykit.frontend.model import Model
 from deploykit.frontend.recordings import Recordings
 from deploykit.frontend.samples import Samples
+from deploykit.frontend.user_code import DATA_SEED, seeded
+from deploykit.graph.quantized import is_quantized
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError, VerificationError
 from deploykit.support.files import combined_digest, scratch_dir, write_atomically
@@ -98,13 +102,14 @@ class Exporter(ExitStack):
             self.target.features,
             self.target.cpu_class,
             self.target.runtime_version,
-            self._on_arm and self._on_arm.has_emulator,
+            self._cannot_verify_fp16,
             self.target.abi == "host" and host_cpu_class(),
         )
         names = self.options.declared().keys() - CHOICES - _NOT_IN_DIGEST
         chosen = sorted((name, getattr(self.options, name)) for name in names)
         axes = [_dynamic_axes(each) for each in self._captures.values()]
-        settings = (chosen, self._data.provided, hardware, axes)
+        on_noise = verifies_on_noise(self.options)
+        settings = (chosen, self._data.provided, self._data.held_out or on_noise, hardware, axes)
         return combined_digest({"model": self._model_digest, "settings": repr(settings)})
 
     def candidate(self, recipe: Recipe) -> Artifact:
@@ -144,6 +149,7 @@ class Exporter(ExitStack):
         return ()
 
     def _build_into_cache(self, recipe: Recipe, key: str) -> Artifact:
+        self.model.attribute_state.require_none_that_matters(self.model.name)
         built = self._pipeline.build(recipe)
         manifest, calls = self._contents(recipe, built)
         shutil.rmtree(cache.cached_place(key), ignore_errors=True)  # It may be damaged.
@@ -158,26 +164,52 @@ class Exporter(ExitStack):
         cache.evict(spare=self._wanted)
         return artifact
 
-    def metric_problem(self, artifact: Artifact) -> str | None:
-        """Why the artifact misses --max-drop, if that is given and it does."""
-        if (allowed := self.options.max_drop) is not None:
-            for name, metric in self._evaluator.metrics(artifact).items():
-                if metric.drop > allowed:
-                    change = f"{name} goes from {metric.eager:.4g} to {metric.exported:.4g}"
-                    return f"{change}, which is worse by more than {allowed:g}"
-        return None
+    def objection(self, artifact: Artifact) -> str | None:
+        """Why the options rule out a candidate that keeps --min-sqnr, if they do."""
+        manifest = artifact.manifest
+        if self.options.precision == AUTO and not self._is_already_quantized:
+            for precision, reason in self._barred.items():
+                if precision in (manifest.precision, *manifest.layer_precisions):
+                    return f"{precision} cannot be verified {reason}"
+        return self._metric_floor.problem(artifact) if self._metric_floor else None
 
     def within_drop(self, recipe: Recipe) -> Recipe:
-        """The recipe, planned for as much more accuracy as --max-drop needs."""
-        if self.options.max_drop is None:
-            return recipe
-        return recipe_within_drop(recipe, self.candidate, self.metric_problem)
+        """The recipe, planned for as much more accuracy as the floor on its metrics needs."""
+        return self._metric_floor.recipe_that_keeps_it(recipe) if self._metric_floor else recipe
+
+    @cached_property
+    def _metric_floor(self) -> MetricFloor | None:
+        if not has_metric_floor(self.model, self.options):
+            return None
+        return MetricFloor(self.options.max_drop, self._evaluator, self.candidate)
+
+    @cached_property
+    def _barred(self) -> dict[NumberFormat, str]:
+        """The formats that `auto` may not choose, each with the reason why it is unverifiable."""
+        barred = {NumberFormat.FP16: "without ARM code"} if self._cannot_verify_fp16 else {}
+        if not self._data.held_out:
+            # Whether fp16 overflows depends on the data, as the ranges of int8 do. Only a size
+            # limit justifies 4 bits, which leave no room for what the example does not show.
+            needy = [NumberFormat.INT8, NumberFormat.FP16]
+            needy += [NumberFormat.INT4] if self.options.max_size_mb is None else []
+            barred |= dict.fromkeys(needy, "without calibration data")
+        return barred
+
+    @property
+    def _cannot_verify_fp16(self) -> bool:
+        """Finding out builds the runner, so it is asked only where fp16 could be used."""
+        features, precision = self.target.arm_features, self.options.precision
+        allowed = self.backend.allowed_formats(precision, features)
+        may_use = NumberFormat.FP16 in allowed and (self._data.held_out or precision != AUTO)
+        return bool(may_use and self._on_arm and not self._on_arm.can_verify)
 
     def layer_accuracy(self, recipe: Recipe) -> AccuracyReport:
+        self.model.attribute_state.require_none_that_matters(self.model.name)
         built = self._pipeline.build(self.within_drop(recipe))
         if not built.plans:
             raise BadInputError("The stock flow has no layers to compare.", "Leave --recipe out.")
-        for warning in (*self._data.range_warnings(), *built.warnings):
+        about_data = (*self._data.warnings, *self._data.range_warnings())
+        for warning in (*about_data, *(each.text for each in built.warnings)):
             log.warning("%s", warning)
         layers = tuple(measure_layers(self._pipeline, built.plans["forward"]))
         outputs = dict(built.judgement.outputs_db)
@@ -199,36 +231,38 @@ class Exporter(ExitStack):
     ) -> Artifact:
         """`among_others` is for a plan whose metrics are shown beside those of other plans."""
         verification, name = found.manifest.verification, self.model.name
-        problem, metrics = verification.problem, self._metrics(found)
+        problem, (metrics, failures) = verification.problem, self._metrics(found)
         size_mb, limit = found.program.stat().st_size / 1e6, self.options.max_size_mb
         if not (as_stock or problem or limit is None or size_mb <= limit):
             problem = f"the file takes {size_mb:.2f} MB, and --max-size-mb is {limit:g}"
         changes: dict[str, Any] = {"metrics": metrics, "metric": next(iter(metrics.values()), None)}
+        drops = list(metric_warnings(metrics)) if self.options.max_drop is None else []
         if as_stock:
             changes["min_sqnr_db"] = None
-            warnings = [f"The stock export of {name} is not right: {problem}."] if problem else []
+            texts = [f"The stock export of {name} is not right: {problem}."] if problem else []
         elif problem:
             raise VerificationError(
                 f"No artifact was written: with this recipe, {problem}.",
                 "Run `deploykit tune` again, or export without the recipe.",
             )
         else:
+            warnings = [*self._export_warnings(found.manifest, recipe), *failures, *drops]
+            texts = [*found.manifest.warnings, *(each.text for each in warnings)]
+            unjudged = filter(None, (each.unjudged for each in warnings))
+            changes["unjudged"] = (*verification.unjudged, *unjudged)
             changes["max_drop"] = self.options.max_drop
-            warnings = [
-                *self.model.warnings,
-                *export_warnings(found, recipe, self.target, self._data),
-                *(self._app.warnings() if self._app else ()),
-            ]
-            warnings += metric_warnings(metrics) if self.options.max_drop is None else []
+        if drops and among_others:  # Whoever picks this plan accepts its drop, so it must replay.
+            largest = max(metric.drop for metric in metrics.values())
+            recipe = recipe.but(max_drop=math.ceil(largest * 1e6) / 1e6)
         manifest = found.manifest.model_copy(
             update={
                 "name": row_name(name, "stock" if as_stock else "subject"),
                 "target": self.target.name,
                 "verification": verification.model_copy(update=changes),
-                "warnings": tuple(warnings),
+                "warnings": tuple(map(without_folders, texts)),
             }
         )
-        needless = {*self._warned, *metric_warnings(metrics)} if among_others else set()
+        needless = {*self._warned, *(each.text for each in drops)} if among_others else set()
         for warning in manifest.warnings:
             if warning not in needless:
                 log.warning("%s", warning)
@@ -243,6 +277,16 @@ class Exporter(ExitStack):
             found.workload_arrays(),
         )
 
+    def _export_warnings(self, manifest: Manifest, recipe: Recipe) -> Iterator[ExportWarning]:
+        yield from map(ExportWarning, self.model.warnings)
+        yield from export_warnings(manifest, recipe, self.target, self._data)
+        yield from self._app.warnings() if self._app else ()
+        if recipe.precision == AUTO and self._on_arm and self._cannot_verify_fp16:
+            yield ExportWarning(
+                "The export has no fp16 layers, which could be faster, because this computer "
+                f"cannot verify them as ARM code. {self._on_arm.obstacle}"
+            )
+
     def _capture(self) -> dict[str, Capture]:
         return {"forward": capture(self.model)}
 
@@ -251,6 +295,7 @@ class Exporter(ExitStack):
         return cache.model_digest(self._captures["forward"], self._samples.everything())
 
     @cached_property
+    @seeded(DATA_SEED)
     def _samples(self) -> Samples:
         path = Path(self.options.calibration) if self.options.calibration else None
         return Samples(self.model, self._captures["forward"].shapes, path, self.options)
@@ -281,19 +326,21 @@ class Exporter(ExitStack):
             implementation = replace(implementation, captured=capture(self.model, typical))
         judge = Judge(captured, self._samples, self.options)
         planners = {"forward": MethodPlanner(self.backend.name, implementation, judge)}
-        return Pipeline(self.backend, planners, runtime, scratch, self._on_arm, self.options)
+        return Pipeline(
+            self.backend, planners, runtime, scratch, self._on_arm, self.options, self._barred
+        )
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.model, {"forward": self._samples}, self._runtime)
 
-    def _metrics(self, artifact: Artifact) -> dict[str, TaskMetric]:
-        """Without --max-drop, evaluate() gates nothing, and may even be a training script's own."""
+    def _metrics(self, artifact: Artifact) -> tuple[dict[str, TaskMetric], list[ExportWarning]]:
+        """An evaluate() that fails stops no export, as it may be a training script's own."""
         try:
-            return self._evaluator.metrics(artifact) if self.model.evaluate else {}
+            return self._evaluator.metrics(artifact) if self.model.evaluate else {}, []
         except BadInputError as error:
-            log.warning("%s; the artifact has no metric.", error.message.rstrip("."))
-            return {}
+            said = f"{error.message.rstrip('.')}; the artifact has no metric."
+            return {}, [ExportWarning(said, "evaluate() failed")]
 
     def _contents(self, recipe: Recipe, built: Built) -> tuple[Manifest, list[CallArrays]]:
         """The manifest, and the calls whose arrays the artifact stores."""
@@ -319,6 +366,7 @@ class Exporter(ExitStack):
         )
 
     def _manifest(self, recipe: Recipe, built: Built, first: MethodManifest) -> Manifest:
+        is_int8 = NumberFormat.INT8 in (built.formats if built.plans else [recipe.precision])
         return Manifest(
             name=self.model.name,
             flow=recipe.flow,
@@ -341,15 +389,25 @@ class Exporter(ExitStack):
                 slices_checked=self.options.check_slices,
                 samples=self._pipeline.judge.distinct_calls,
                 held_out=self._data.held_out,
+                samples_given=self._data.count if self._data.provided else 0,
+                samples_run=built.samples_run,
+                unjudged=tuple(filter(None, (each.unjudged for each in built.warnings))),
+                timing_only=is_int8 and not (self._data.provided or self._is_already_quantized),
                 selections=first.selections,
                 problem=built.judgement.problem,
             ),
             **dict(built.summary),
             rewrites=tuple(built.rewrites),
-            warnings=tuple(built.warnings),
+            warnings=tuple(each.text for each in built.warnings),
             origins=first.origins,
             stateful=self._has_state(built),
         )
+
+    @property
+    def _is_already_quantized(self) -> bool:
+        """Such a model brings its own scales, which were learnt from data elsewhere."""
+        graphs = (each.program.graph_module for each in self._captures.values())
+        return bool(self.model.quantized_weights) or any(map(is_quantized, graphs))
 
     def _has_state(self, built: Built) -> bool:
         if self.model.state or self._pipeline.judge.schedule.sequence:

@@ -45,18 +45,13 @@ def _climb(start: Recipe, build: Callable[[Recipe], Artifact], step_db: float) -
     for number in count():
         reached_db = max(floor_db, latest.manifest.verification.sqnr_db)
         floor_db = round(reached_db + step_db * _STEP_GROWTH**number, 1)
-        if _formats(latest) <= _FLOATS or floor_db > _HIGHEST_FLOOR_DB:
+        if latest.manifest.formats <= _FLOATS or floor_db > _HIGHEST_FLOOR_DB:
             break
         recipe = start.but(plan_sqnr=floor_db)
         if artifact := attempt(recipe, f"for {floor_db:g} dB"):
             yield recipe, (latest := artifact)
     exact = start.but(precision=NumberFormat.FP32.value, plan_sqnr=None)
     is_exact = latest.manifest.verification.sqnr_db > _HIGHEST_FLOOR_DB
-    needless = is_exact and _formats(latest) <= {NumberFormat.FP32.value}
+    needless = is_exact and latest.manifest.formats <= {NumberFormat.FP32.value}
     if not needless and (artifact := attempt(exact, "in fp32")):
         yield exact, artifact
-
-
-def _formats(artifact: Artifact) -> set[str]:
-    manifest = artifact.manifest
-    return {*manifest.layer_precisions, *manifest.embedding_precisions.values()}

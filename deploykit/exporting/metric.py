@@ -1,14 +1,9 @@
 """The user's own measure of quality, for the eager model and for each exported program."""
 
 import math
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
-
-import numpy as np
-import torch
 
 from deploykit.backends.runtime import HostRuntime
 from deploykit.formats.artifact import Artifact
@@ -17,7 +12,8 @@ from deploykit.frontend.app import App, Execute
 from deploykit.frontend.model import Model
 from deploykit.frontend.samples import Samples
 from deploykit.frontend.structure import Tensors
-from deploykit.frontend.user_code import blamed_on
+from deploykit.frontend.user_code import blamed_on, seeded
+from deploykit.support.errors import BadInputError
 from deploykit.support.progress import step
 
 
@@ -27,41 +23,60 @@ class Evaluator:
     def __init__(self, model: Model, samples: Mapping[str, Samples], runtime: HostRuntime) -> None:
         self._model, self._samples, self._runtime = model, samples, runtime
         self._eager_calls = 0
-        self._known: dict[str, dict[str, TaskMetric]] = {}
+        self._known: dict[str, dict[str, TaskMetric] | BadInputError] = {}
+
+    @property
+    def works_on_eager(self) -> bool:
+        return not isinstance(self._eager, BadInputError)
 
     def metrics(self, artifact: Artifact) -> dict[str, TaskMetric]:
         """Raises BadInputError if evaluate() fails."""
         if (digest := artifact.manifest.sha256) not in self._known:
-            eager, lower = self._eager, self._model.lower_is_better
-            self._runtime.load(artifact.program)
-            exported = self._scores(self._runtime.run, f"export {len(self._known) + 1}")
-            with blamed_on("evaluate()"):
-                if exported.keys() != eager.keys():
-                    raise ValueError(f"it returned {list(eager)}, and then {list(exported)}")
-                if not isinstance(lower, bool) and (unknown := set(lower) - set(eager)):
-                    raise ValueError(f"LOWER_IS_BETTER names {min(unknown)!r}, which it lacks")
-            self._known[digest] = {
-                name: TaskMetric(
-                    eager=eager[name],
-                    exported=exported[name],
-                    lower_is_better=lower if isinstance(lower, bool) else name in lower,
-                )
-                for name in eager
-            }
-        return self._known[digest]
+            try:
+                self._known[digest] = self._measured(artifact)
+            except BadInputError as error:
+                self._known[digest] = error
+        if isinstance(found := self._known[digest], BadInputError):
+            raise found
+        return found
+
+    def _measured(self, artifact: Artifact) -> dict[str, TaskMetric]:
+        eager, lower = self._eager, self._model.lower_is_better
+        if isinstance(eager, BadInputError):
+            raise eager
+        self._runtime.load(artifact.program)
+        exported = self._scores(self._runtime.run, f"export {len(self._known) + 1}")
+        with blamed_on("evaluate()"):
+            if exported.keys() != eager.keys():
+                raise ValueError(f"it returned {list(eager)}, and then {list(exported)}")
+            if not isinstance(lower, bool) and (unknown := set(lower) - set(eager)):
+                raise ValueError(f"LOWER_IS_BETTER names {min(unknown)!r}, which it lacks")
+        return {
+            name: TaskMetric(
+                eager=eager[name],
+                exported=exported[name],
+                lower_is_better=lower if isinstance(lower, bool) else name in lower,
+            )
+            for name in eager
+        }
 
     @cached_property
-    def _eager(self) -> dict[str, float]:
+    def _eager(self) -> dict[str, float] | BadInputError:
         self._model.reset()
         try:
             return self._scores(
                 lambda inputs, method: self._samples[method].model(inputs), "the eager model"
             )
+        except BadInputError as error:
+            return error
         finally:
             self._model.reset()
 
     def _scores(self, execute: Execute, what: str) -> dict[str, float]:
-        """evaluate() gets an object that is called like the model, and answers like it."""
+        """evaluate() gets an object that is called like the model, and answers like it.
+
+        It is seeded, so that it draws the same random samples for every program.
+        """
 
         def run(inputs: Tensors, method: str) -> Sequence[Any]:
             note(f"call {app.count_calls_()[0]}")
@@ -69,7 +84,7 @@ class Evaluator:
 
         app = App(self._samples, run, "evaluate()")
         assert self._model.evaluate is not None
-        with step(f"Running evaluate() on {what}") as note, blamed_on("evaluate()"), _seeded():
+        with step(f"Running evaluate() on {what}") as note, blamed_on("evaluate()"), seeded():
             result = self._model.evaluate(app)
             begun, finished = app.count_calls_()
             named = result if isinstance(result, Mapping) else {UNNAMED_METRIC: result}
@@ -87,17 +102,3 @@ class Evaluator:
                     f"it made {self._eager_calls} calls at first, and now only {begun}"
                 )
         return scores
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """An evaluate() that draws random samples must draw the same ones for every program."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

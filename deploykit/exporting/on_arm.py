@@ -7,29 +7,35 @@ can keep its floor on this computer and still miss it on the phone.
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from deploykit.backends.runtime import HostRuntime
 from deploykit.devices.emulator.cores import CORES
-from deploykit.devices.emulator.jobs import run_calls, run_job
+from deploykit.devices.emulator.jobs import require_linux_runner, run_calls, run_job
 from deploykit.devices.emulator.process import Emulator
 from deploykit.devices.runner.api import build_runner
 from deploykit.devices.runner.bundle import Bundle, UnsupportedError
 from deploykit.devices.runner.protocol import Call, Job
 from deploykit.formats.target import Target
-from deploykit.frontend.judge import Judge, Judgement
+from deploykit.frontend.judge import Judge
 from deploykit.frontend.structure import Tensors
+from deploykit.frontend.tally import Judgement
 from deploykit.support.accuracy import MAX_SQNR_DB
 from deploykit.support.errors import RunnerError, SetupError
+from deploykit.support.host_cpu import host_has_arm_fp16
 from deploykit.support.progress import Note, log, step
 from deploykit.support.tensors import Array
 
 # The other calls are spared if they could lose what ARM has lost so far, as much again up to a
 # limit, and a little more.
 _MOST_AGAIN_DB, _SPARE_DB = 6.0, 1.0
-# The worst and the first call run however long they take. No further one starts after this time.
+# After so many calls and so much time, the others need only afford what ARM has lost so far.
 _CERTAIN_CALLS, _PATIENCE_S = 2, 120.0
+
+
+class UnverifiableError(Exception):
+    """This computer cannot run the program as ARM code. The text has the cause and the remedy."""
 
 
 class ArmVerifier:
@@ -39,17 +45,24 @@ class ArmVerifier:
         )
         self._backend = backend
 
-    @property
-    def has_emulator(self) -> bool:
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why this computer cannot run ARM code under emulation, with the remedy."""
         try:
-            return bool(self._emulator.qemu())
-        except SetupError:
-            return False
+            self._emulator.qemu()  # Without QEMU, building the runner would be wasted.
+            require_linux_runner(build_runner(self._emulator.abi, self._backend))
+        except SetupError as error:
+            return f"{error.message} {error.remedy}"
+        return None
+
+    @property
+    def can_verify(self) -> bool:
+        return not self.obstacle or host_has_arm_fp16()
 
     def verify(
         self, program: Path, judge: Judge, runtime: HostRuntime, on_host: Judgement
-    ) -> tuple[Judgement, list[str]]:
-        """Returns the worse of the two judgements, and warnings of what could not be checked."""
+    ) -> Judgement:
+        """Returns the worse of the two judgements. Raises UnverifiableError if ARM gave none."""
         if not judge.schedule.sequence:
             return self._worse(on_host, partial(self._judged, program, judge, runtime, on_host))
         calls = [("forward", call) for call in judge.calls]
@@ -62,7 +75,7 @@ class ArmVerifier:
         shared_methods: Sequence[str],
         judged: Callable[[Sequence[Sequence[Array]]], Judgement],
         on_host: Judgement,
-    ) -> tuple[Judgement, list[str]]:
+    ) -> Judgement:
         """As `verify`, for calls that depend on those before them. Each comes with its method."""
 
         def replayed(_: Note) -> Judgement:
@@ -73,27 +86,27 @@ class ArmVerifier:
         return self._worse(on_host, replayed)
 
     def _bundle(self, program: Path, methods: Iterable[str]) -> Bundle:
-        self._emulator.qemu()  # Without QEMU, building the runner would be wasted.
         bundle = build_runner(self._emulator.abi, self._backend)
         for method in methods:
             bundle.require_support("It", program, method)
         return bundle
 
-    def _worse(
-        self, on_host: Judgement, judged: Callable[[Note], Judgement]
-    ) -> tuple[Judgement, list[str]]:
+    def _worse(self, on_host: Judgement, judged: Callable[[Note], Judgement]) -> Judgement:
         try:
+            if self.obstacle:
+                raise UnverifiableError(self.obstacle)
             with step(f"Verifying fp16 on {self._emulator.name}") as note:
                 on_arm = judged(note)
-        except (SetupError, UnsupportedError) as error:
-            warning = "The fp16 layers were verified on this computer only, and ARM is less exact."
-            return on_host, [f"{warning} {error.message} {error.remedy}"]
+        except (UnverifiableError, UnsupportedError) as error:
+            if host_has_arm_fp16():  # Then the run on this computer was one on ARM.
+                return on_host
+            raise UnverifiableError(" ".join(str(error).splitlines())) from error
         except RunnerError as error:
             cause = error.message.partition("\n")[0].rstrip(".")
-            return Judgement(-MAX_SQNR_DB, f"it does not run on {cause}"), []
+            return Judgement(-MAX_SQNR_DB, f"it does not run on {cause}")
         if on_arm.problem:
-            return replace(on_arm, problem=f"on ARM, {on_arm.problem}"), []
-        return min(on_host, on_arm, key=lambda judgement: judgement.sqnr_db), []
+            return replace(on_arm, problem=f"on ARM, {on_arm.problem}")
+        return min(on_host, on_arm, key=lambda judgement: judgement.sqnr_db)
 
     def _judged(
         self, program: Path, judge: Judge, runtime: HostRuntime, on_host: Judgement, note: Note
@@ -113,10 +126,9 @@ class ArmVerifier:
             mixed[number] = run_job(self._emulator, bundle, job).arrays()
             judgement = judge.of_outputs(mixed)
             lost_db = max(0.0, on_host.sqnr_db - judgement.sqnr_db)
-            feared_db = lost_db + min(lost_db, _MOST_AGAIN_DB) + _SPARE_DB
-            is_safe = not judge.of_outputs(own_outputs, feared_db).problem
             is_late = done >= _CERTAIN_CALLS and time.monotonic() > deadline
-            if judgement.problem or is_safe or is_late:
+            feared_db = lost_db + (0.0 if is_late else min(lost_db, _MOST_AGAIN_DB) + _SPARE_DB)
+            if judgement.problem or not judge.of_outputs(own_outputs, feared_db).problem:
                 break
         log.info(
             "fp16 on %s: %.1f dB at worst with %d of %d calls run there, and %.1f on this computer",

@@ -1,28 +1,35 @@
 """The way from a captured model to a verified program: rewrite, plan, quantize, lower, verify."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 from torch.fx import GraphModule
 
+from deploykit.backends.faults import BackendFaultError, backend_faults
 from deploykit.backends.interface import Implementation, Plan, PlanSearch
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.exporting.blame import first_wrong_layer
 from deploykit.exporting.method_planner import MethodPlanner
-from deploykit.exporting.on_arm import ArmVerifier
+from deploykit.exporting.on_arm import ArmVerifier, UnverifiableError
 from deploykit.exporting.size_limit import within_size
+from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import Backend
-from deploykit.formats.manifest import PlanSummary, Rewrite, joined
+from deploykit.formats.manifest import NOT_ON_ARM, PlanSummary, Rewrite, joined
 from deploykit.formats.number_format import AUTO, AllowedFormats, NumberFormat
 from deploykit.formats.options import ExportOptions
 from deploykit.formats.program import Program
 from deploykit.formats.recipe import Recipe
-from deploykit.frontend.judge import Judge, Judgement
+from deploykit.frontend.attribute_state import listed
+from deploykit.frontend.judge import Judge
+from deploykit.frontend.tally import Judgement, Tally
 from deploykit.graph.linear_maps import multiply_adds
-from deploykit.support.accuracy import MAX_SQNR_DB
-from deploykit.support.errors import DeploykitError, VerificationError, summarize
+from deploykit.support.accuracy import MAX_SQNR_DB, is_only_nan
+from deploykit.support.errors import VerificationError
 from deploykit.support.progress import log, step
 from deploykit.support.tensors import Array
 
@@ -30,6 +37,8 @@ from deploykit.support.tensors import Array
 # unseen inputs. Calibrated and judged on one input, a plan looks better than it is.
 _MARGIN_DB, _MARGIN_WITHOUT_DATA_DB = 1.0, 3.0
 _NEAR_MISS_DB, _RETRIES_DB = 6.0, (1.0, 2.0, 4.0)
+# A plan that fails on other samples than it was made for gets safer faster, and ends in fp32.
+_RETRIES_FOR_ALL_DATA_DB = (1.0, 3.0, 9.0, MAX_SQNR_DB)
 _USABLE_DB = 10.0
 
 _PlansSearch = Callable[[float], Mapping[str, Plan]]  # Takes a margin, and plans every method.
@@ -41,7 +50,11 @@ class Built:
     judgement: Judgement
     plans: Mapping[str, Plan] = field(default_factory=dict)  # By method. The stock flow has none.
     rewrites: Sequence[Rewrite] = ()
-    warnings: Sequence[str] = ()
+    warnings: Sequence[ExportWarning] = ()
+    fallback: str | None = None  # Why a plainer recipe was used, if one was.
+    samples_run: int = 0  # So many of the user's samples ran on the file.
+    # If it failed only on the rest of the data, this is its SQNR in the calls that steer plans.
+    steering_db: float | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -58,6 +71,10 @@ class Built:
     @property
     def is_the_models_own(self) -> bool:
         return any(plan.is_the_models_own for plan in self.plans.values())
+
+    @property
+    def formats(self) -> set[NumberFormat]:
+        return {each for plan in self.plans.values() for each in plan.precisions.values()}
 
     @property
     def summary(self) -> PlanSummary:
@@ -87,6 +104,7 @@ class Pipeline:
     scratch: Path
     on_arm: ArmVerifier | None  # A plan for the host runs nowhere else.
     options: ExportOptions
+    barred: Collection[NumberFormat]  # The formats that `auto` could not verify.
 
     @property
     def implementation(self) -> Implementation:
@@ -109,20 +127,22 @@ class Pipeline:
             tried.add(choices)
             try:
                 built = self._attempt(attempt)
-            except DeploykitError:
-                raise
-            except Exception as error:
+            except BackendFaultError as fault:
                 log.debug("The attempt failed", exc_info=True)
-                problems.append(_describe(error))
+                problems.append(_describe(fault))
                 continue
+            except (IndexError, RuntimeError):
+                self._require_sound_data()
+                raise
             if built.judgement.problem is None:
-                warnings = [f"Exported {concession}, because otherwise {why}." for why in problems]
-                got = built.precision(recipe.precision)
+                said = [f"Exported {concession}, because otherwise {why}." for why in problems]
+                fallback, got = next(iter(said), None), built.precision(recipe.precision)
                 if built.is_the_models_own and got not in (recipe.precision, "fp32"):
-                    warnings.append(
+                    said.append(
                         f"The model is already quantized, so it is {got}, not {recipe.precision}."
                     )
-                return replace(built, warnings=[*warnings[:1], *built.warnings])
+                warnings = [*map(ExportWarning, said[:1]), *built.warnings]
+                return replace(built, warnings=warnings, fallback=fallback)
             problems.append(built.judgement.problem)
             reached_db = built.judgement.sqnr_db
             fp32_failed = set(built.summary.layer_precisions) == {"fp32"}
@@ -147,7 +167,13 @@ class Pipeline:
 
     def _formats(self, recipe: Recipe) -> AllowedFormats:
         features = self.implementation.target.arm_features
-        return self.backend.allowed_formats(recipe.precision, features, recipe.avoid)
+        avoid = (*recipe.avoid, *(self.barred if recipe.precision == AUTO else ()))
+        return self.backend.allowed_formats(recipe.precision, features, avoid)
+
+    def _require_sound_data(self) -> None:
+        """A sample that the eager model itself fails on is bad input, and no bug of ours."""
+        for stream in self.judge.schedule.streams():
+            deque(stream, maxlen=0)
 
     def _planned_formats(self, recipe: Recipe) -> AllowedFormats:
         return self._formats(recipe)
@@ -164,7 +190,7 @@ class Pipeline:
             return sum(plan.weight_bytes for plan in search_at(byte_price)(margin_db).values())
 
         def build(byte_price: float) -> Built:
-            return self._passing(search_at(byte_price), margin_db)
+            return self._passing(search_at(byte_price), margin_db, formats)
 
         limit = self.options.max_size_mb
         built = build(0.0) if limit is None else within_size(limit, weight_bytes, build)
@@ -190,44 +216,83 @@ class Pipeline:
 
         return plans
 
-    def _passing(self, search: _PlansSearch, margin_db: float) -> Built:
-        built = self._lowered(search(margin_db))
-        # The file can fall short of its simulation. A near miss must cost only a little speed.
-        for extra_db in _RETRIES_DB:
-            missed_db = self.judge.min_sqnr_db - built.judgement.sqnr_db
-            if not built.judgement.problem or missed_db > _NEAR_MISS_DB:
+    def _passing(self, search: _PlansSearch, margin_db: float, formats: AllowedFormats) -> Built:
+        """The file can fall short of its simulation, and on samples that did not steer its plan."""
+        built, floor_db = self._lowered(search(margin_db), formats), self.judge.min_sqnr_db
+        near_misses, wider = iter(_RETRIES_DB), iter(_RETRIES_FOR_ALL_DATA_DB)
+        while built.judgement.problem:
+            missed_db = max(0.0, floor_db - built.judgement.sqnr_db)
+            if built.steering_db is not None:
+                log.info("Planning again, because %s", built.judgement.problem)
+                margin_db, extra_db = max(margin_db, built.steering_db - floor_db), next(wider, 0)
+            else:  # A near miss must cost only a little speed.
+                extra_db = next(near_misses, 0) if missed_db <= _NEAR_MISS_DB else 0
+            if not extra_db:
                 break
-            safer = search(margin_db := margin_db + max(missed_db, 0) + extra_db)
+            safer = search(margin_db := margin_db + missed_db + extra_db)
             if any(safer[name].precisions != built.plans[name].precisions for name in safer):
-                built = self._lowered(safer)
+                built = self._lowered(safer, formats)
         return built
 
     def lower(self, plans: Mapping[str, Plan]) -> Program:
         ((name, plan),) = plans.items()
-        return self.implementation.lower(self.methods[name].quantized(plan))
+        graph = self.methods[name].quantized(plan)
+        with backend_faults():
+            return self.implementation.lower(graph)
 
-    def _lowered(self, plans: Mapping[str, Plan]) -> Built:
+    def _lowered(self, plans: Mapping[str, Plan], formats: AllowedFormats) -> Built:
         with step(f"Lowering to {self.backend.title}"):
             program = self.lower(plans)
-        judgement, warnings = self._verify(program), list[str]()
-        has_fp16 = any(NumberFormat.FP16 in plan.precisions.values() for plan in plans.values())
-        if self.on_arm and has_fp16 and not judgement.problem:
-            judgement, warnings = self._verify_on_arm(program, judgement)
-        return Built(program, judgement, plans, warnings=warnings)
+        on_host = self._verify(program)
+        built = self._on_all_data(Built(program, on_host, plans))
+        if not (self.on_arm and built.passes and NumberFormat.FP16 in built.formats):
+            return built
+        try:
+            judgement = _worse(self._verify_on_arm(program, on_host), built.judgement)
+        except UnverifiableError as error:
+            if not formats.named:
+                raise BackendFaultError(f"its fp16 cannot be verified on ARM ({error})") from error
+            said = "The fp16 layers were verified on this computer only, and ARM is less exact."
+            return replace(built, warnings=[ExportWarning(f"{said} {error}", NOT_ON_ARM)])
+        return replace(built, judgement=judgement)
 
-    def _verify_on_arm(self, program: Program, on_host: Judgement) -> tuple[Judgement, list[str]]:
+    def _verify_on_arm(self, program: Program, on_host: Judgement) -> Judgement:
         assert self.on_arm is not None
         return self.on_arm.verify(self.write(program), self.judge, self.runtime, on_host)
 
+    def _on_all_data(self, built: Built) -> Built:
+        """Runs a file that has passed so far on all of the user's data."""
+        if not built.passes:
+            return built
+        tallies = {name: Tally(method.judge) for name, method in self.methods.items()}
+        file, samples, numbers = self.write(built.program), set[object](), count(1)
+        with step("Running it on all of the data") as note:
+            for stream in self.judge.schedule.streams():
+                self.runtime.load(file)
+                for call, number in zip(stream, numbers, strict=False):
+                    note(f"call {number}")
+                    outputs = self.runtime.run(call.inputs, call.method)
+                    if not any(map(is_only_nan, call.references)):
+                        tallies[call.method].add(number, call.label, call.references, outputs)
+                        samples.add(call.sample)
+        judgement = self._worst({name: tally.judgement() for name, tally in tallies.items()})
+        return replace(
+            built,
+            judgement=_worse(built.judgement, judgement),
+            samples_run=len(samples - {None}),
+            steering_db=built.judgement.sqnr_db if judgement.problem else None,
+        )
+
+    def _worst(self, by_method: Mapping[str, Judgement]) -> Judgement:
+        return by_method["forward"]
+
     def _stock(self, precision: NumberFormat) -> Built:
         try:
-            with step(f"Exporting with the stock flow in {precision}"):
+            with step(f"Exporting with the stock flow in {precision}"), backend_faults():
                 calibration = self.judge.samples.calibration()
                 program = self.implementation.stock_program(precision, calibration)
-            return Built(program, self._verify(program))
-        except DeploykitError:
-            raise
-        except Exception as error:
+            return self._on_all_data(Built(program, self._verify(program)))
+        except BackendFaultError as error:
             raise VerificationError(
                 f"The stock flow fails on this model in {precision}: {_describe(error)}.",
                 "Try it in another --precision.",
@@ -242,12 +307,13 @@ class Pipeline:
         call = self.judge.calls[0]
 
         def execute(graph: GraphModule) -> Sequence[Array] | None:
-            try:
-                in_fp32 = self.implementation.plan_search(graph, AllowedFormats(), self.judge)(0)
-                self.runtime.load(self.write(self.implementation.lower(in_fp32.quantize())))
+            in_fp32 = self.implementation.plan_search(graph, AllowedFormats(), self.judge)(0)
+            with suppress(BackendFaultError):
+                with backend_faults():
+                    program = self.implementation.lower(in_fp32.quantize())
+                self.runtime.load(self.write(program))
                 return self.runtime.run(call)
-            except Exception:
-                return None
+            return None
 
         with step("Finding the layer at fault"):
             layer = first_wrong_layer(
@@ -256,10 +322,16 @@ class Pipeline:
         # No lower floor helps a program that does not run, or whose output is mere noise.
         lower = "Lower --min-sqnr if that accuracy is enough. " if sqnr_db > _USABLE_DB else ""
         return VerificationError(
-            f"No artifact was written: even in fp32, {problem}. The fault starts at {layer}.",
-            f"{lower}Replace that layer, or move it out of the model. A model that is random or "
-            "keeps state outside buffers cannot match.",
+            f"No artifact was written: even in fp32, {problem}."
+            + (f" The fault starts at {layer}." if layer else self._frozen_attributes()),
+            lower
+            + ("Replace that layer, or move it out of the model. " if layer else "")
+            + "A model that is random or keeps state outside buffers cannot match.",
         )
+
+    def _frozen_attributes(self) -> str:
+        changing = self.implementation.captured.model.attribute_state.changing
+        return f" The model changes {listed(changing)}, and a program cannot." if changing else ""
 
 
 def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:
@@ -275,7 +347,14 @@ def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:
     }
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, RuntimeFailureError):
-        return f"the runtime cannot run it: {error}"
-    return f"it cannot be quantized and lowered ({summarize(error.__cause__ or error)})"
+def _worse(first: Judgement, second: Judgement) -> Judgement:
+    """Returns the judgement that failed or is lower, with each output at the lower of the two."""
+    worse = min(first, second, key=lambda each: (not each.problem, each.sqnr_db))
+    both = [*first.outputs_db.items(), *second.outputs_db.items()]
+    lowest = {name: min(db for other, db in both if other == name) for name, _ in both}
+    return replace(worse, outputs_db=lowest)
+
+
+def _describe(fault: BackendFaultError) -> str:
+    is_runtime = isinstance(fault, RuntimeFailureError)
+    return f"the runtime cannot run it: {fault}" if is_runtime else str(fault)

@@ -27,7 +27,7 @@ from deploykit.frontend.judge import Judge
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.recording import Recording
 from deploykit.frontend.recordings import Recordings
-from deploykit.frontend.user_code import blamed_on
+from deploykit.frontend.user_code import DATA_SEED, blamed_on, seeded
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import combined_digest, scratch_dir
@@ -75,6 +75,7 @@ class WholeExporter(Exporter):
         return combined_digest(parts | {"": repr((notes, probes)) + samples})
 
     @cached_property
+    @seeded(DATA_SEED)
     def _data(self) -> Recordings:
         return Recordings(self._methods, self._captures, self.options)
 
@@ -94,7 +95,14 @@ class WholeExporter(Exporter):
             judge = Judge(captured, samples, self.options, schedule)
             planners[name] = MethodPlanner(self.backend.name, implementation, judge)
         return WholePipeline(
-            self.backend, planners, runtime, scratch, self._on_arm, self.options, self._data
+            self.backend,
+            planners,
+            runtime,
+            scratch,
+            self._on_arm,
+            self.options,
+            self._barred,
+            self._data,
         )
 
     @cached_property

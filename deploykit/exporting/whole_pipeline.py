@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from deploykit.backends.faults import backend_faults
 from deploykit.backends.interface import Plan
 from deploykit.exporting.pipeline import Built, Pipeline
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.program import Program
 from deploykit.formats.recipe import Recipe
-from deploykit.frontend.judge import Judgement
 from deploykit.frontend.recordings import Recordings
+from deploykit.frontend.tally import Judgement
 from deploykit.graph.memo import weight_digest
 from deploykit.graph.nodes import arguments, aten, constant, is_op
 from deploykit.support.errors import VerificationError
@@ -27,7 +28,8 @@ class WholePipeline(Pipeline):
 
     def lower(self, plans: Mapping[str, Plan]) -> Program:
         graphs = {name: self.methods[name].quantized(plan) for name, plan in plans.items()}
-        return self.implementation.lower_methods(self.recordings.methods, graphs)
+        with backend_faults():
+            return self.implementation.lower_methods(self.recordings.methods, graphs)
 
     def _planned_formats(self, recipe: Recipe) -> AllowedFormats:
         formats, users = self._formats(recipe), Counter[str]()
@@ -46,7 +48,7 @@ class WholePipeline(Pipeline):
         with step("Verifying the written program over whole sequences"):
             return self._judged(self._on_host(program))
 
-    def _verify_on_arm(self, program: Program, on_host: Judgement) -> tuple[Judgement, list[str]]:
+    def _verify_on_arm(self, program: Program, on_host: Judgement) -> Judgement:
         """Emulation is slow, so only the first recording runs there."""
         assert self.on_arm is not None
         _, *others = self._on_host(program)
@@ -70,11 +72,13 @@ class WholePipeline(Pipeline):
         for calls, results in zip(self.recordings.verification, outputs, strict=True):
             for call, result in zip(calls, results, strict=True):
                 by_method[call.method].append(result)
-        judgements = {
-            name: method.judge.of_outputs(by_method[name]) for name, method in self.methods.items()
-        }
-        worst = min(judgements.values(), key=lambda each: (not each.problem, each.sqnr_db))
-        return replace(worst, outputs_db={name: it.sqnr_db for name, it in judgements.items()})
+        return self._worst(
+            {name: it.judge.of_outputs(by_method[name]) for name, it in self.methods.items()}
+        )
+
+    def _worst(self, by_method: Mapping[str, Judgement]) -> Judgement:
+        worst = min(by_method.values(), key=lambda each: (not each.problem, each.sqnr_db))
+        return replace(worst, outputs_db={name: it.sqnr_db for name, it in by_method.items()})
 
     def _stock(self, precision: NumberFormat) -> Built:
         raise VerificationError(
@@ -84,7 +88,7 @@ class WholePipeline(Pipeline):
 
     def _refusal(self, problem: str, sqnr_db: float) -> VerificationError:
         return VerificationError(
-            f"No artifact was written: even in fp32, {problem}.",
+            f"No artifact was written: even in fp32, {problem}.{self._frozen_attributes()}",
             "Keep all state in tensors from register_buffer(), and nothing random in the methods. "
             "To find the layer at fault, export that method alone, as the forward() of a module.",
         )

@@ -1,7 +1,8 @@
 """manifest.json: what an artifact is, how it was made, and how it was verified."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -14,6 +15,14 @@ from deploykit.support.selections import Selection
 from deploykit.support.tensors import TensorSpec
 
 UNNAMED_METRIC = "metric"  # The name of the result of an evaluate() that returns a float.
+USUAL_DROP = 0.03  # Without --max-drop, a metric may lose this share of the eager model's.
+_DROP_FROM_ZERO = 1e-4  # Nothing is a share of zero, and even fp32 differs a little from eager.
+
+# These clauses say why the accuracy of an artifact was not judged.
+FROM_NO_DATA = "its int8 ranges come from no real data"
+ON_NO_DATA = "it was verified on no unseen real input"
+NOT_ON_ARM = "its fp16 layers were not verified on ARM"
+NOT_ON_APP_RUNTIME = "it was not verified on the app's release of ExecuTorch"
 
 if TYPE_CHECKING:
     BackendName = str
@@ -48,6 +57,11 @@ class TaskMetric(Record):
         change = round(self.exported - self.eager, 9)
         return change if self.lower_is_better else -change
 
+    @property
+    def usual_allowance(self) -> float:
+        """The drop that is allowed where --max-drop is not given."""
+        return round(USUAL_DROP * abs(self.eager), 9) if self.eager else _DROP_FROM_ZERO
+
 
 class DynamicAxis(Record):
     name: str
@@ -65,6 +79,8 @@ class Verification(Record):
     slices_checked: bool = True
     samples: int
     held_out: bool  # Whether calibration never saw those samples.
+    samples_given: int | None = None  # All that the user gave. Formats 1 and 2 do not say.
+    samples_run: int | None = None  # So many of those ran on the file, and count in `sqnr_db`.
     metric: TaskMetric | None = None  # The first of `metrics`.
     metrics: dict[str, TaskMetric] = Field(default_factory=dict)
     max_drop: float | None = None
@@ -129,10 +145,32 @@ class MethodManifest(PlanSummary):
     origins: tuple[StepOrigin, ...] = ()
 
 
+def _with_open_questions(content: dict[str, Any], _: Path) -> dict[str, Any]:
+    """Before format 3, only the wording of a manifest's warnings said what was not verified."""
+    warnings, checked = str(content.get("warnings")), content.get("verification")
+    if not isinstance(checked, dict):
+        return content
+    is_lossy = bool(set(content.get("layer_precisions") or ()) - {"fp32"})
+    is_fitted = "The int8 ranges come from it too" in warnings
+    timing_only = is_fitted and "Verified on only the example" in warnings
+    found = {
+        FROM_NO_DATA: timing_only,
+        ON_NO_DATA: "Verified on only" in warnings and is_lossy and not timing_only,
+        NOT_ON_ARM: "verified on this computer only" in warnings,
+    }
+    unjudged = [clause for clause, holds in found.items() if holds]
+    return content | {"verification": checked | {"unjudged": unjudged, "timing_only": timing_only}}
+
+
 class Manifest(PlanSummary):
     """With named methods, the inputs, outputs and origins here are those of the first call."""
 
-    format: Literal[1, 2] = 2
+    migrations: ClassVar[Mapping[int, Callable[[dict[str, Any], Path], dict[str, Any]]]] = {
+        1: lambda content, _: content,  # Format 2 only added keys.
+        2: _with_open_questions,
+    }
+
+    format: Literal[3] = 3
     name: str
     flow: Literal["deploykit", "stock"]
     backend: BackendName
@@ -173,19 +211,11 @@ class Manifest(PlanSummary):
     def dynamic(self) -> bool:
         return any(spec.dynamic for spec in self.inputs)
 
+    @property
+    def formats(self) -> set[str]:
+        """The number formats of its layers and embedding tables. The stock flow names only one."""
+        used = {*self.layer_precisions, *self.embedding_precisions.values()}
+        return used | ({self.precision} if self.flow == "stock" else set())
+
     def to_json(self) -> str:
-        """Writes format 1 if that loses nothing, so that release 0.1 can still read it."""
-        later = {
-            "metrics": True,
-            "max_drop": True,
-            "selections": True,
-            "metric": {"lower_is_better"},
-        }
-        excluded: dict[str, Any] = {"verification": later}
-        excluded |= dict.fromkeys(("dynamic_axes", "methods", "shares_state", "workload"), True)
-        excluded |= dict.fromkeys(("stateful", "app_runtime_version"), True)
-        first = self.model_copy(update={"format": 1})
-        text = first.model_dump_json(indent=2, exclude=excluded)
-        if Manifest.model_validate_json(text) == first:
-            return text
-        return self.model_copy(update={"format": 2}).model_dump_json(indent=2)
+        return self.model_dump_json(indent=2)

@@ -1,16 +1,24 @@
 """Decides which calls of the model calibrate an export, and which verify it."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
+import numpy as np
 import torch
 
+from deploykit.formats.number_format import NumberFormat
+from deploykit.formats.options import ExportOptions
 from deploykit.frontend.capture import Capture
+from deploykit.frontend.noise import noise_like
 from deploykit.frontend.samples import Samples, numpy_dtype
+from deploykit.frontend.spread import spread_order
+from deploykit.frontend.state import moving_state, written_buffers
+from deploykit.frontend.streams import MOST_CALLS, DataCall, Stream, eager_stream
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.running import plain
 from deploykit.support.accuracy import is_only_nan
@@ -30,15 +38,20 @@ class Schedule(ABC):
     labels: list[str]
     distinct: int  # So many of the first calls differ from each other.
     unseen: int  # So many have inputs that calibration has not seen.
-    first_extra: int  # The calls from this one on are at other sizes, or are the example.
+    first_extra: int  # The calls from this one on are unusual, at other sizes, or the example.
     probes: list[int]  # These calls estimate sensitivity.
     held_out: bool
     sequence: list[Tensors] | bool  # The samples, if they are one stream through the model's state.
+    moving_state: frozenset[str]  # The buffers that have not settled when calibration ends.
     passed_on: Sequence[str] = ()  # The state that this method fills for others.
     rounded: dict[str, Any]  # A backend keeps here, by digest, the weights that it has rounded.
 
     @abstractmethod
     def calibration(self) -> Iterator[Tensors]: ...
+
+    @abstractmethod
+    def streams(self) -> Iterator[Stream]:
+        """All of the data, with the calls of every method, for a last check of the written file."""
 
     def standalone(self, number: int) -> Tensors:
         """That call, in a form that can run without those before it."""
@@ -48,7 +61,8 @@ class Schedule(ABC):
 class Calls(Schedule):
     """The verifying calls run in sequence from a fresh state: samples, other sizes, the example."""
 
-    def __init__(self, captured: Capture, samples: Samples) -> None:
+    def __init__(self, captured: Capture, samples: Samples, *, with_noise: bool = True) -> None:
+        """Where no sample is held out, `with_noise` adds two calls of noise in their place."""
         self._model, self._shapes, self._samples = captured.model, captured.shapes, samples
         self.held_out, self.rounded = samples.held_out, {}
         # State makes each call depend on all before it, so no sample can be skipped.
@@ -56,12 +70,16 @@ class Calls(Schedule):
             islice(samples.everything(), _LONGEST_SEQUENCE)
         )
         own = self.sequence if isinstance(self.sequence, list) else samples.verification
+        self.noise = self._noise(own[0]) if with_noise and not self.held_out else []
+        unusual = {} if self.sequence else samples.unusual
         sized = self._at_other_sizes(samples.verification)
-        self.inputs = [*own, *sized]
+        self.inputs = [*own, *self.noise, *unusual.values(), *sized]
         self.distinct = len(self.inputs)
         self.unseen = len(sized) + (-(-len(own) // 4) if self.sequence else len(own))
         self.inputs += [own[0]] * (_MIN_CALLS - len(self.inputs))
         self.labels = [f"in call {number + 1}" for number in range(len(self.inputs))]
+        named = ["for noise"] * len(self.noise) + [f"for sample {at + 1}" for at in unusual]
+        self.labels[len(own) : len(own) + len(named)] = named
         self.probes = list(range(min(_MIN_CALLS, self.distinct)))
         self.first_extra = len(own)
         example = self._model.signature.example
@@ -85,6 +103,37 @@ class Calls(Schedule):
             return islice(self._samples.everything(), None if whole else count * 3 // 4)
         return chain(self._samples.calibration(), self._calibration_sizes)
 
+    @cached_property
+    def moving_state(self) -> frozenset[str]:  # type: ignore[override]
+        if not self.sequence:
+            return frozenset()
+        model = self._model
+        return moving_state(
+            model.module,
+            model.reset,
+            lambda: deque(map(model, chain(self.calibration(), self.noise)), maxlen=0),
+        )
+
+    @property
+    def goes_on_changing(self) -> bool:
+        """Whether calls after the end of the data could fare differently from those before."""
+        return bool(self.moving_state or self._model.attribute_state.counters)
+
+    def all_data(self, method: str) -> Iterator[DataCall]:
+        """Past the limit, a sequence is cut short, and other data is thinned out evenly."""
+        count = self._samples.count
+        chosen = range(count) if self.sequence else set(spread_order(count)[:MOST_CALLS])
+        given = self._samples.provided
+        for at, sample in enumerate(self._samples.everything()):
+            if at in chosen:
+                label = f"for sample {at + 1}" if given else "in call 1"
+                yield DataCall(method, sample, label, (method, at) if given else None)
+        yield from (DataCall(method, call, "for noise") for call in self.noise)
+
+    def streams(self) -> Iterator[Stream]:
+        calls = partial(self.all_data, "forward")
+        yield eager_stream({"forward": self._model}, calls, goes_on=self.goes_on_changing)
+
     def eager_outputs(self, calls: Sequence[Tensors]) -> list[list[Array]]:
         self._model.reset()
         try:
@@ -106,12 +155,22 @@ class Calls(Schedule):
 
     def _changes_state(self) -> bool:
         self._model.reset()
-        before = [buffer.clone() for buffer in self._model.module.buffers()]
-        self._model(self._samples.verification[0])
-        after = list(self._model.module.buffers())
-        changed = len(before) != len(after) or not all(map(torch.equal, before, after))
+        with written_buffers(self._model.module) as written:
+            self._model(self._samples.verification[0])
         self._model.reset()
-        return changed
+        return bool(written)
+
+    def _noise(self, sample: Tensors) -> list[Tensors]:
+        """Leaves out the noise that the model itself fails on, or has no finite result for."""
+        usable = []
+        for call in noise_like(sample):
+            with suppress(BadInputError):
+                usual, outputs = self.eager_outputs([sample, call])
+                pairs = zip(usual, outputs, strict=True)
+                is_finite = all(np.isfinite(b).all() or not np.isfinite(a).all() for a, b in pairs)
+                is_usable = is_finite and not any(map(is_only_nan, outputs))
+                usable += [call] if is_usable and not all(map(torch.equal, call, sample)) else []
+        return usable
 
     def _at_other_sizes(self, samples: Sequence[Tensors]) -> list[Tensors]:
         """The smallest, a middle and the largest size, unless the model gives only NaN for it."""
@@ -139,6 +198,11 @@ class Calls(Schedule):
             kept = [*range(shape[axis] - ending), *range(length - ending, length)]
             result.append(plain(torch.cat(pieces, axis).index_select(axis, torch.tensor(kept))))
         return tuple(result)
+
+
+def verifies_on_noise(options: ExportOptions) -> bool:
+    """Static int8 without data is only for timing. Noise would move its layers to other formats."""
+    return options.precision != NumberFormat.INT8
 
 
 def typical_sample(samples: Samples, calls: Iterable[Tensors] | None = None) -> Tensors | None:

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
 from deploykit.frontend.structure import Tensors
-from deploykit.frontend.user_code import is_library_file, user_location
+from deploykit.frontend.user_code import is_library_file, is_own_bug, user_location
 from deploykit.graph.nodes import STATE, Origin, aten, op_name, set_origin, state_name
 from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError, DeploykitError, summarize
@@ -48,6 +48,8 @@ def capture(model: Model, example: Tensors | None = None) -> Capture:
     except DeploykitError:
         raise
     except Exception as error:
+        if is_own_bug(error):
+            raise
         raise _refusal(model, error) from error
     finally:
         model.reset()
@@ -101,7 +103,11 @@ def functional_graph(captured: Capture) -> GraphModule:
         if op._schema.name.rpartition("::")[2] in _KEPT_WHOLE:
             del table[op]
     with torch.no_grad():
-        return detached_graph(captured.program.run_decompositions(table), captured.model.state)
+        try:
+            program = captured.program.run_decompositions(table)
+        except RuntimeError as error:
+            raise _refusal(captured.model, error) from error
+        return detached_graph(program, captured.model.state)
 
 
 def detached_graph(program: ExportedProgram, state: Collection[str] = ()) -> GraphModule:

@@ -10,23 +10,27 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from deploykit.formats.source import ModelSource
+from deploykit.frontend.attribute_state import adopt_attribute_state
 from deploykit.frontend.halves import has_half_weights, widen, widening_warnings
 from deploykit.frontend.method_set import MethodSet, as_whole_model, load_methods
-from deploykit.frontend.model import Model, leave_training_mode, snapshot
+from deploykit.frontend.model import Model, leave_training_mode
 from deploykit.frontend.quantized_modules import (
     QuantizedWeights,
     needs_unpacking,
     unpack_quantized,
 )
+from deploykit.frontend.state import Snapshot
 from deploykit.frontend.structure import FlatModule, Signature, named_outputs
-from deploykit.frontend.user_code import blamed_on, import_source
+from deploykit.frontend.user_code import blamed_on, import_source, seeded
 from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError
 
 _CONTRACT = "Define build() so that it returns (module, example_inputs)."
 
 
+@seeded()
 def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model | MethodSet:
+    """An unchanged model file gives the same weights and the same example each time."""
     if source.is_saved_program:
         if keywords:
             raise BadInputError(f"{source} has no build() to take --model-arg.", "Leave it out.")
@@ -108,7 +112,7 @@ def _without_forward(module: nn.Module, builder: str) -> BadInputError:
 
 def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) -> Model:
     def on_example(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        reset = snapshot(flat.model)
+        reset = Snapshot(flat.model).restore
         remedy = "Check that the example inputs suit the model; --verbose shows the traceback."
         with torch.no_grad(), blamed_on(f"Running {name} on its example inputs", remedy):
             result = call()
@@ -130,6 +134,7 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
         flat.model, weights = unpack_quantized(flat.model)
     if is_half:
         widen(flat.model)
+    extras["attribute_state"] = adopt_attribute_state(flat.model, [(flat, signature.example)])
     result, reset = on_example(lambda: flat.structured(signature.example))
     if is_half:
         changes = widening_warnings(given, named_outputs(result))

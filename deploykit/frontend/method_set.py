@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.formats.source import ModelSource
+from deploykit.frontend.attribute_state import adopt_attribute_state
 from deploykit.frontend.halves import has_half_weights
 from deploykit.frontend.methods import Method, WholeModel
-from deploykit.frontend.model import Model, leave_training_mode, snapshot
+from deploykit.frontend.model import Model, leave_training_mode
 from deploykit.frontend.quantized_modules import needs_unpacking
+from deploykit.frontend.state import Snapshot, buffers, written_buffers
 from deploykit.frontend.structure import FlatModule, Signature, named_outputs
 from deploykit.frontend.user_code import blamed_on
-from deploykit.graph.nodes import state_name
 from deploykit.support.errors import BadInputError
 
 _HOOKS = (
@@ -42,8 +43,8 @@ class MethodSet:
 
     def state(self) -> dict[str, Tensor]:
         """The buffers that any method writes to, under their names in a graph."""
-        buffers = _buffers(self.first.module)
-        return {name: buffers[name] for name in sorted(self.first.state)}
+        found = buffers(self.first.module)
+        return {name: found[name] for name in sorted(self.first.state)}
 
 
 def as_whole_model(built: object) -> WholeModel | None:
@@ -67,13 +68,23 @@ def load_methods(
             f"{source} names its methods, so dynamic_shapes() would apply to none of them.",
             "Give each its own, as in Method(example, dynamic_shapes=...).",
         )
-    warnings, reset = leave_training_mode(whole.module), snapshot(whole.module)
-    models, writes = {}, {}
-    for name in whole.methods:
-        models[name], writes[name] = _on_example(source.name, name, whole, reset)
+    warnings = leave_training_mode(whole.module)
+    signatures = [
+        Signature(whole.module, it.example, {}, name) for name, it in whole.methods.items()
+    ]
+    attribute_state = adopt_attribute_state(
+        whole.module, [(FlatModule(whole.module, it), it.example) for it in signatures]
+    )
+    models, writes, reset = {}, {}, Snapshot(whole.module).restore
+    for name, signature in zip(whole.methods, signatures, strict=True):
+        title = f"{source.name}.{name}"
+        models[name], writes[name] = _on_example(title, whole, signature, reset)
     reset()
     state = frozenset[str]().union(*writes.values())
-    models = {name: replace(each, state=state, warnings=warnings) for name, each in models.items()}
+    models = {
+        name: replace(each, state=state, warnings=warnings, attribute_state=attribute_state)
+        for name, each in models.items()
+    }
     return MethodSet(source.name, whole, models, writes, reset)
 
 
@@ -103,23 +114,20 @@ def _require_methods(source: ModelSource, whole: WholeModel) -> None:
 
 
 def _on_example(
-    model_name: str, name: str, whole: WholeModel, reset: Callable[[], None]
+    title: str, whole: WholeModel, signature: Signature, reset: Callable[[], None]
 ) -> tuple[Model, frozenset[str]]:
-    """Also returns the buffers that the call wrote to, even if their values stayed the same."""
-    method, title = whole.methods[name], f"{model_name}.{name}"
-    signature = Signature(whole.module, method.example, {}, name)
+    """Also returns the buffers that the call wrote to."""
+    method = whole.methods[str(signature.method)]
     flat, shapes = FlatModule(whole.module, signature), None
     if method.dynamic_shapes is not None:
         with blamed_on(f"The dynamic_shapes of {title}"):
             shapes = signature.flatten_dynamic_shapes(method.dynamic_shapes)
-    before = {key: (buffer, buffer._version) for key, buffer in _buffers(flat).items()}
-    with torch.no_grad(), blamed_on(f"Running {title} on its example inputs", _EXAMPLE_REMEDY):
+    with (
+        torch.no_grad(),
+        blamed_on(f"Running {title} on its example inputs", _EXAMPLE_REMEDY),
+        written_buffers(flat) as written,
+    ):
         result = flat.structured(signature.example)
-    written = frozenset(
-        key
-        for key, buffer in _buffers(flat).items()
-        if key in before and (before[key][0] is not buffer or before[key][1] != buffer._version)
-    )
     if not (named_outputs(result, may_be_empty=True) or written):
         raise BadInputError(
             f"{title} returns no tensor and writes to no buffer.",
@@ -128,8 +136,4 @@ def _on_example(
     data = method.calibration
     calibration = data if data is None or callable(data) else lambda: data
     model = Model(title, flat, signature, result, reset, shapes, calibration)
-    return model, written
-
-
-def _buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {state_name(path): buffer for path, buffer in module.named_buffers()}
+    return model, frozenset(written)

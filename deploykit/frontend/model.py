@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from deploykit.frontend.attribute_state import AttributeState
 from deploykit.frontend.quantized_modules import QuantizedWeights, is_eager_quantized
 from deploykit.frontend.structure import FlatModule, Signature, Tensors, named_outputs
 from deploykit.frontend.user_code import blamed_on
@@ -28,6 +29,7 @@ class Model:
     warnings: tuple[str, ...] = ()
     quantized_weights: QuantizedWeights = field(default_factory=dict)
     state: frozenset[str] = frozenset()  # The buffers that any of the module's methods writes to.
+    attribute_state: AttributeState = field(default_factory=AttributeState)
 
     @property
     def is_method(self) -> bool:
@@ -68,20 +70,3 @@ def leave_training_mode(module: nn.Module) -> tuple[str, ...]:
 
 def _refuses_eval(module: nn.Module) -> bool:
     return isinstance(module, torch.fx.GraphModule) and "train" in vars(module)
-
-
-def snapshot(module: nn.Module) -> Callable[[], None]:
-    """State lives in buffers or in plain attributes, and is written in place or rebound."""
-    tables = [table for part in module.modules() for table in (vars(part), part._buffers)]
-    bindings: list[tuple[dict[str, Any], dict[str, Any]]] = [(it, dict(it)) for it in tables]
-    tensors = [it for table in tables for it in table.values() if isinstance(it, Tensor)]
-    values = [(tensor, tensor.detach().clone()) for tensor in tensors]
-
-    def restore() -> None:
-        for table, saved in bindings:
-            table.update(saved)
-        for tensor, value in values:
-            if not torch.equal(tensor, value):
-                tensor.detach().copy_(value)
-
-    return restore

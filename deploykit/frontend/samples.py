@@ -1,5 +1,6 @@
 """Calibration and verification samples, streamed so that only a few are ever in memory."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,15 +15,16 @@ from deploykit.frontend.model import Model
 from deploykit.frontend.sample_files import FORMS
 from deploykit.frontend.sample_reader import SampleReader, as_array, require_count
 from deploykit.frontend.shapes import InputShapes
+from deploykit.frontend.spread import held_out_positions
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.memo import NodeMemo
 from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
-from deploykit.support.tensors import TensorSpec
+from deploykit.support.tensors import Array, TensorSpec
 
-# Every fourth sample is kept out of calibration, until there are eight.
-_HELD_OUT = range(1, 32, 4)
+_MOST_HELD_OUT = 8  # Every plan is simulated on each of them.
+_UNUSUAL_LEVEL = 4  # A sample so many times quieter or louder than all held-out ones is unusual.
 _RANGE_RATIO = 8  # Peaks that lie further apart than this suggest different preprocessing.
 
 Span = tuple[float, float]
@@ -52,22 +54,32 @@ class Samples:
         )
         self.warnings = self._reader.warnings  # What was left out of the data.
         self._ranges = [(math.inf, -math.inf)] * len(example)
-        kept, count = [], 0
-        for count, sample in enumerate(self.everything(), start=1):
+        self._digests, levels = list[bytes](), list[list[float]]()
+        for sample in self.everything():
             self._ranges = list(map(_widened, self._ranges, sample))
-            kept += [sample] if count == 1 or count - 1 in _HELD_OUT else []
-        if not kept:
+            self._digests.append(_digest(sample))
+            levels.append(list(map(_level, sample)))
+        self.count = len(self._digests)
+        if not self.count:
             raise BadInputError(
                 f"{path or 'calibration()'} holds no sample.",
                 f"{FORMS} For other files, have preprocess(path) in the model file return inputs.",
             )
-        self.held_out = len(kept) > 1
-        self.verification: list[Tensors] = kept[1:] or kept
+        # A copy of a sample that calibrates would be no evidence, so copies count as one.
+        distinct = sorted({it: at for at, it in reversed([*enumerate(self._digests)])}.values())
+        held = [distinct[at] for at in held_out_positions(len(distinct), _MOST_HELD_OUT)]
+        unusual = _unusual(np.array(levels), held) if held else []
+        kept = {at: it for at, it in enumerate(self.everything()) if at in (0, *held, *unusual)}
+        self.held_out, self._held_digests = bool(held), {self._digests[at] for at in held}
+        self.verification: list[Tensors] = [kept[at] for at in held or [0]]
+        # By position, the quietest and the loudest sample, if no held-out one is like them.
+        self.unusual = {at: kept[at] for at in unusual}
         if self.provided:
-            log.info("Read %d sample(s) from %s", count, self._reader.source)
+            log.info("Read %d sample(s) from %s", self.count, self._reader.source)
 
     def calibration(self) -> Iterator[Tensors]:
-        return (sample for index, sample in enumerate(self.everything()) if index not in _HELD_OUT)
+        pairs = zip(self.everything(), self._digests, strict=True)
+        return (sample for sample, digest in pairs if digest not in self._held_digests)
 
     def everything(self) -> Iterator[Tensors]:
         if not self.provided:
@@ -122,11 +134,35 @@ def numpy_dtype(tensor: Tensor, name: str) -> str:
     return dtype
 
 
-def _widened(span: Span, tensor: Tensor) -> Span:
+def _digest(sample: Tensors) -> bytes:
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in sample)).digest()
+
+
+def _level(tensor: Tensor) -> float:
+    """Returns the root mean square of a float tensor, or else NaN."""
+    values = _ordinary(tensor).double()
+    return values.square().mean().sqrt().item() or math.nan
+
+
+def _unusual(levels: Array, held: list[int]) -> list[int]:
+    """`levels` has a row for each sample, and a column for each input."""
+    found = []
+    for sign in (1, -1):
+        heights = sign * np.log(levels)
+        excess = np.nan_to_num(heights - np.fmax.reduce(heights[held])).max(1, initial=0)
+        found += [int(excess.argmax())] if excess.max() > math.log(_UNUSUAL_LEVEL) else []
+    return sorted(set(found))
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
     """Masks hold huge values that say nothing about the scale, so those are left out."""
-    values = (
-        tensor[tensor.float().abs() < 1e30] if tensor.is_floating_point() else tensor.new_empty(0)
-    )
+    if not tensor.is_floating_point():
+        return tensor.new_empty(0)
+    return tensor[tensor.float().abs() < 1e30]
+
+
+def _widened(span: Span, tensor: Tensor) -> Span:
+    values = _ordinary(tensor)
     if not values.numel():
         return span
     return min(span[0], values.min().item()), max(span[1], values.max().item())

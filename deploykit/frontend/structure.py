@@ -196,9 +196,31 @@ class FlatModule(nn.Module):
         if self.has_integer_bools:
             pairs = zip(tensors, self._signature.is_bool, strict=True)
             tensors = tuple(tensor != 0 if is_bool else tensor for tensor, is_bool in pairs)
+        held = [(part, dict(part._buffers)) for part in self.model.modules() if part._buffers]
         result, is_method = self.structured(tensors), bool(self._signature.method)
-        outputs = named_outputs(result, may_be_empty=is_method).values()
+        outputs = _assign_in_place(held, [*named_outputs(result, may_be_empty=is_method).values()])
         return tuple(map(_without_bool, outputs) if self.has_integer_bools else outputs)
+
+
+def _assign_in_place(
+    held: Sequence[tuple[nn.Module, Mapping[str, Tensor | None]]], outputs: list[Tensor]
+) -> list[Tensor]:
+    """Turns each `self.buffer = value` into a copy, as tracing drops the assignment silently.
+
+    `held` has the buffers from before the call. A new value or an output may be one of those, so
+    all are cloned before any is overwritten.
+    """
+    assigned = [
+        (part, name, old, new.clone())
+        for part, earlier in held
+        for name, old in earlier.items()
+        if old is not None and (new := part._buffers.get(name)) is not None and new is not old
+        if (new.shape, new.dtype) == (old.shape, old.dtype)
+    ]
+    outputs = [output.clone() for output in outputs] if assigned else outputs
+    for part, name, old, new in assigned:
+        part._buffers[name] = old.copy_(new)
+    return outputs
 
 
 def _without_bool(tensor: Tensor) -> Tensor:

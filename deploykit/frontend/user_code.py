@@ -1,6 +1,7 @@
 """Imports and calls the user's code, whose failures are bad input and name their own line."""
 
 import importlib
+import random
 import sys
 import sysconfig
 import traceback
@@ -10,16 +11,27 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+import torch
+
 from deploykit.formats.source import ModelSource
 from deploykit.support.errors import BadInputError, DeploykitError, summarize
 from deploykit.support.signals import raise_if_terminated
 
 _PACKAGE = str(Path(__file__).parents[1])
 _LIBRARIES = (_PACKAGE, *(sysconfig.get_path(name) for name in ("purelib", "stdlib")), "<")
+# With the seed of build(), random data would repeat the weights or the example.
+DATA_SEED = 1
 
 
 def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARIES)
+
+
+def is_own_bug(error: BaseException) -> bool:
+    """Whether deploykit's own code raised it, so that the user's model is not to blame."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and Path(frames[-1].filename).is_relative_to(_PACKAGE)
 
 
 def user_location(error: BaseException) -> str:
@@ -46,6 +58,20 @@ def blamed_on(
         raise BadInputError(message, remedy) from error
     finally:
         raise_if_terminated()
+
+
+@contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Makes the user's code draw the same numbers each time, and leaves the caller's alone."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def import_source(source: ModelSource) -> ModuleType:

@@ -26,10 +26,22 @@ def _lines(manifest: Manifest) -> Iterator[str]:
     inputs += " and the example" if checked.held_out else ""
     if manifest.workload:
         inputs = f"{checked.samples} {'held-out ' * checked.held_out}sequence(s) of calls"
-    yield f"accuracy   {checked.sqnr_db:.1f} dB at worst against eager, on {inputs}"
+    if (run := checked.samples_run or 0) > checked.samples:
+        given = (
+            f"all {run}"
+            if run == checked.samples_given
+            else f"{run} of the {checked.samples_given}"
+        )
+        inputs = f"{given} samples, of which {checked.samples} were held out"
+    if checked.timing_only:
+        yield "accuracy   not judged: this artifact is for timing only"
+    else:
+        yield f"accuracy   {checked.sqnr_db:.1f} dB at worst against eager, on {inputs}"
     for name, metric in checked.metrics.items():
         floor = "" if checked.max_drop is None else f", within the {checked.max_drop:g} allowed"
         yield f"evaluate() {name}: {metric.eager:.6g} eager, {metric.exported:.6g} exported{floor}"
+    for clause in () if checked.timing_only else checked.unjudged:
+        yield f"not judged {clause}"
     for method in manifest.methods if len(manifest.methods) > 1 else ():
         accuracy = "only writes state" if method.sqnr_db is None else f"{method.sqnr_db:.1f} dB"
         yield f"method     {method.name}: {'; '.join(filter(None, (_shares(method), accuracy)))}"

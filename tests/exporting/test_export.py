@@ -110,20 +110,6 @@ def test_it_is_the_file_that_is_judged_not_the_graph(tmp_path, monkeypatch):
         export_module(model, example, tmp_path / "wrong", **options)
 
 
-def test_state_that_export_cannot_see_is_caught_on_the_second_call(tmp_path):
-    class Counter(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x * self.calls
-
-    model = Counter()
-    model.calls = 0
-    with pytest.raises(VerificationError, match=r"call [23]|the example input"):
-        export_module(model, (torch.randn(8),), tmp_path, precision="fp32", rewrite=False)
-
-
 def test_tanh_gelu_is_exact_in_fp32(tmp_path):
     artifact = export_module(nn.GELU("tanh"), (torch.randn(500),), tmp_path, precision="fp32")
     assert artifact.manifest.verification.sqnr_db > 110
@@ -275,20 +261,3 @@ def test_only_an_unchanged_export_comes_from_the_cache(tmp_path, caplog, monkeyp
     upgraded = {"executorch": "1.5.2", "torch": "2.13.0"}
     monkeypatch.setattr("deploykit.exporting.cache.require_versions", lambda: upgraded)
     assert not reused()
-
-
-def test_a_fallback_still_avoids_what_the_recipe_avoids(tmp_path, monkeypatch):
-    seen, plan_search = [], implementation.Xnnpack.plan_search
-
-    def fails_at_first(self, graph, formats, judge):
-        seen.append(formats.formats)
-        if len(seen) == 1:
-            raise RuntimeError("a fault of the backend")
-        return plan_search(self, graph, formats, judge)
-
-    monkeypatch.setattr(implementation.Xnnpack, "plan_search", fails_at_first)
-    (tmp_path / "recipe.json").write_text('{"avoid": ["int8"]}')
-    layer, example = nn.Linear(64, 64), (torch.randn(64, 64),)
-    manifest = export_module(layer, example, tmp_path / "out", recipe=tmp_path).manifest
-    assert seen == [{"fp32", "fp16", "int8-dynamic", "int4"}, {"fp32"}]
-    assert "a fault of the backend" in manifest.warnings[0]

@@ -1,5 +1,8 @@
 """fp16 plans are verified on ARM code, which is less exact than this computer's."""
 
+import platform
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -27,8 +30,19 @@ def arm_calls(monkeypatch):
     return jobs
 
 
-def export_sum(data, folder):
-    options = {"precision": "fp16", "min_sqnr": 40, "cache": False}
+@pytest.fixture(params=["devices.emulator.process.find_tool", "exporting.on_arm.build_runner"])
+def no_emulation(request, monkeypatch):
+    """An x86 computer that lacks either QEMU or the means to build the runner."""
+
+    def missing(*_):
+        raise SetupError("A tool is not installed.", "Install that tool.")
+
+    monkeypatch.setattr(f"deploykit.{request.param}", missing)
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+
+
+def export_sum(data, folder, precision="fp16"):
+    options = {"precision": precision, "min_sqnr": 40, "cache": False}
     return export_module(Function(torch.bmm), data[0], folder, samples=data, **options)
 
 
@@ -37,23 +51,38 @@ def on_phone(artifact, runner):
     return artifact.sqnr_db(result.arrays())
 
 
+@pytest.mark.falls_back
 def test_a_plan_that_only_arm_fails_is_not_exported(drifting, runner, tmp_path):
     artifact = export_sum(drifting, tmp_path)
     assert on_phone(artifact, runner) > 40
     assert any("on ARM" in warning for warning in artifact.manifest.warnings)
 
 
-def test_without_an_emulator_the_manifest_says_what_went_unchecked(
-    drifting, runner, tmp_path, monkeypatch
-):
-    def missing(name, install):
-        raise SetupError(f"{name} is not installed.", f"Install it with: {install}")
+def test_without_emulation_auto_chooses_no_fp16(drifting, runner, no_emulation, tmp_path):
+    artifact = export_sum(drifting, tmp_path, "auto")
+    assert on_phone(artifact, runner) > 40
+    assert not artifact.manifest.verification.unjudged
+    assert "Install that tool." in artifact.manifest.warnings[-1]
 
-    monkeypatch.setattr("deploykit.devices.emulator.process.find_tool", missing)
+
+def test_without_emulation_fp16_on_request_is_not_judged(drifting, runner, no_emulation, tmp_path):
     artifact = export_sum(drifting, tmp_path)
     assert on_phone(artifact, runner) < 40 < artifact.manifest.verification.sqnr_db
-    (warning,) = (text for text in artifact.manifest.warnings if "this computer only" in text)
-    assert "qemu-user" in warning
+    assert artifact.manifest.verification.unjudged == ("its fp16 layers were not verified on ARM",)
+
+
+@pytest.mark.parametrize(
+    ("extensions", "has_fp16"), [(["ASIMD", "ASIMDHP"], True), (["ASIMD"], False)]
+)
+def test_a_computer_with_arms_fp16_verifies_it_itself(
+    extensions, has_fp16, no_emulation, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(np, "show_config", lambda _: {"SIMD Extensions": {"baseline": extensions}})
+    layer, example = nn.Linear(256, 256), (torch.randn(64, 256),)
+    manifest = export_module(layer, example, tmp_path, min_sqnr=45, cache=False).manifest
+    assert ("fp16" in manifest.layer_precisions) == has_fp16
+    assert not manifest.verification.unjudged
 
 
 def test_the_manifest_claims_no_more_than_arm_gives_and_one_safe_call_suffices(

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 
 import pytest
 
@@ -118,11 +117,35 @@ def test_the_metric_is_a_budget_and_every_report_shows_it(unguarded, guarded, ti
     assert_exits(bench(tmp_path / "none", tiny, *target), 0, "Not judged", "has no metric")
 
 
-def test_a_manifest_stays_in_format_1_unless_it_needs_more(tiny, guarded):
-    formats = [
-        json.loads((it / "manifest.json").read_text())["format"] for it in (tiny, guarded.folder)
-    ]
-    assert formats == [1, 2]
+def test_auto_keeps_the_users_metric_unless_told_otherwise(tmp_path):
+    body = CLASSIFIER.replace(', "errors": 1 - same', "").replace('["errors"]', "False")
+    body = body.replace("(48, 8)", "(48, 256)")  # With so many classes, int8 pays in the head.
+    model, target = write_model(tmp_path / "model.py", body), "arm64-baseline"
+    kept = deploykit.export(model, tmp_path / "kept", target=target).manifest.verification
+    options = deploykit.ExportOptions(max_drop=1)
+    freed = deploykit.export(model, tmp_path / "freed", target=target, options=options)
+    assert kept.metric.exported >= 0.97 > 0.8 > freed.manifest.verification.metric.exported
+    assert kept.unjudged == freed.manifest.verification.unjudged == ()
+
+
+def test_a_drop_that_no_floor_allowed_is_not_judged(unguarded):
+    assert "top1 goes from 1 to" in unguarded.manifest.verification.unjudged[0]
+
+
+def test_a_plan_on_which_evaluate_fails_is_not_chosen(tmp_path):
+    body = CLASSIFIER.replace("    return {", "    assert same > 0.97\n    return {")
+    body = body.replace("(48, 8)", "(48, 256)")
+    model = write_model(tmp_path / "model.py", body.replace("1 - same", "0"))
+    checked = deploykit.export(model, tmp_path / "a", target="arm64-baseline").manifest.verification
+    assert (checked.metric.exported > 0.97, checked.unjudged) == (True, ())
+
+
+def test_an_evaluate_that_raises_leaves_the_accuracy_not_judged(tmp_path):
+    model = write_model(tmp_path / "relu.py", RELU + "def evaluate(run):\n    return 1 / 0")
+    assert_exits(invoke("export", model, "-o", tmp_path / "out"), 0, "ZeroDivisionError")
+    assert str(tmp_path) not in (tmp_path / "out/manifest.json").read_text()
+    result = bench(tmp_path / "run", tmp_path / "out", "--strict")
+    assert (result.exit_code != 0, "evaluate() failed" in result.output) == (True, True)
 
 
 @pytest.mark.parametrize("backend", ["xnnpack", "qnnpack"])

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from deploykit import ExportOptions, load_target
+from deploykit import ExportOptions, load_target, open_artifact
 from deploykit.exporting.exporter import Exporter
 from deploykit.formats.recipe import Recipe
 from deploykit.frontend.loading import model_of
+from deploykit.support.accuracy import sqnr_db
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
@@ -26,6 +27,9 @@ def build(width=16):
         nn.Conv2d(width, 8, 1),
     )
     return model.eval(), (torch.randn(1, 3, 24, 24),)
+
+def calibration():
+    return torch.randn(8, 1, 3, 24, 24, generator=torch.Generator().manual_seed(1))
 """
 
 
@@ -78,6 +82,12 @@ def export_module(module, example, folder, *, samples=8, target="arm64-dotprod",
     chosen = ExportOptions(**options)
     with Exporter(model, load_target(target), chosen) as exporter:
         return exporter.export(Recipe.of(chosen), folder)
+
+
+def worst_db(artifact, module, calls, **keywords):
+    """The lowest SQNR of an artifact's one output, when it and the module get these calls."""
+    with open_artifact(artifact) as run, torch.no_grad():
+        return min(sqnr_db(module(*call).numpy(), run(*call, **keywords)[0]) for call in calls)
 
 
 def linear_artifact(width, folder):

@@ -13,6 +13,7 @@ from deploykit.backends.qnnpack.qconfigs import read_qconfigs
 from deploykit.backends.qnnpack.search import find_plan
 from deploykit.backends.qnnpack.stock import stock_program
 from deploykit.backends.qnnpack.survey import Survey, survey
+from deploykit.backends.restrictions import find_restrictions
 from deploykit.backends.xnnpack.cost import Cpu
 from deploykit.formats.backend import DEFAULT_BACKEND
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
@@ -50,7 +51,9 @@ class Qnnpack(Implementation):
     def plan_search(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSearch:
         qconfigs = read_qconfigs(self.captured.model)
         costs = costs_for(self.target.abi)
-        return partial(find_plan, graph, qconfigs, _layer_format(formats), costs, judge)
+        restrictions = find_restrictions(graph.graph, formats, judge.schedule)
+        precision = _layer_format(formats)
+        return partial(find_plan, graph, qconfigs, precision, restrictions, costs, judge)
 
     def lower(self, graph: GraphModule) -> Program:
         return lower(graph, self.captured.model.signature.example)

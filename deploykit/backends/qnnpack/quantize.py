@@ -11,6 +11,7 @@ from torch.ao.quantization.backend_config import get_qnnpack_backend_config
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 from torch.fx import Graph, GraphModule, Node
 
+from deploykit.backends.faults import backend_faults
 from deploykit.backends.qnnpack.kernels import Costs
 from deploykit.backends.qnnpack.observer import HeadroomObserver
 from deploykit.backends.qnnpack.translate import as_module, has_int8_form, retarget
@@ -68,13 +69,14 @@ def quantized(
     samples = iter(calibration)
     first = next(samples)
     backend = get_qnnpack_backend_config()
-    prepared = prepare_fx(module.eval(), qconfigs, first, backend_config=backend)
-    with torch.no_grad():
-        for sample in chain([first], samples):
-            prepared(*sample)
-        for name, state in prepared.named_parameters(recurse=False):
-            state.copy_(getattr(source, name))
-    return convert_fx(prepared, backend_config=backend)
+    with backend_faults():
+        prepared = prepare_fx(module.eval(), qconfigs, first, backend_config=backend)
+        with torch.no_grad():
+            for sample in chain([first], samples):
+                prepared(*sample)
+            for name, state in prepared.named_parameters(recurse=False):
+                state.copy_(getattr(source, name))
+        return convert_fx(prepared, backend_config=backend)
 
 
 def _translated(source: GraphModule, layers: Layers, costs: Costs) -> tuple[GraphModule, Any]:

@@ -1,16 +1,19 @@
 """Quantizes every layer that has a fast kernel, then reverts layers until accuracy is met."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from deploykit.backends.faults import backend_faults
 from deploykit.backends.interface import Plan
 from deploykit.backends.qnnpack.kernels import Costs
 from deploykit.backends.qnnpack.qconfigs import ModelQConfigs
 from deploykit.backends.qnnpack.quantize import default_qconfig, is_dynamic, precision_of, quantized
 from deploykit.backends.qnnpack.sensitivity import solo_sqnr_db
 from deploykit.backends.qnnpack.translate import has_int8_form
+from deploykit.backends.restrictions import Restriction
 from deploykit.formats.manifest import FloatRegion, PlanSummary
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.judge import Judge
@@ -25,18 +28,25 @@ def find_plan(
     graph: GraphModule,
     qconfigs: ModelQConfigs,
     precision: NumberFormat,
+    restrictions: Mapping[Node, Restriction],
     costs: Costs,
     judge: Judge,
     margin_db: float,
 ) -> Plan:
     layers, reasons = _candidates(graph, qconfigs, precision, costs)
+    for node, restriction in restrictions.items():
+        if node in layers and precision_of(layers[node]) in restriction.barred:
+            del layers[node]
+            reasons[node] = restriction.reason
 
     def quantize(chosen: list[Node]) -> GraphModule:
         qconfig_of = {node: layers[node] for node in chosen}
         return quantized(graph, qconfig_of, costs, judge.schedule.calibration())
 
     def passes(chosen: list[Node]) -> bool:
-        return not judge.of_module(quantize(chosen), margin_db, hasty=True).problem
+        module = quantize(chosen)
+        with backend_faults():  # This runs QNNPACK's own kernels.
+            return not judge.of_module(module, margin_db, hasty=True).problem
 
     kept = list(layers)
     with step("Quantizing"):

@@ -1,11 +1,12 @@
 """Which formats each unit can run in, and what must stay in fp32 whatever the samples say."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
 
+from deploykit.backends.restrictions import Restriction
 from deploykit.backends.xnnpack.int4 import has_int4_kernel
 from deploykit.backends.xnnpack.qparams import own_qparams
 from deploykit.backends.xnnpack.quantize import weight_scales
@@ -58,7 +59,10 @@ class Choices:
 
 
 def find_choices(
-    units: Sequence[Unit], ranges: Ranges, wanted: Collection[NumberFormat]
+    units: Sequence[Unit],
+    ranges: Ranges,
+    wanted: Collection[NumberFormat],
+    restrictions: Mapping[Node, Restriction],
 ) -> dict[Unit, Choices]:
     choices: dict[Unit, Choices] = {}
     exact: dict[Node, str] = {}  # Tensors that must be fp32, with the reason.
@@ -76,6 +80,10 @@ def find_choices(
             joined.add(unit.output)
             precisions = [other for other in precisions if other is not NumberFormat.INT8]
             reason = JOINED
+        for restriction in filter(None, map(restrictions.get, unit.nodes)):
+            if restriction.barred.intersection(precisions):
+                precisions = [other for other in precisions if other not in restriction.barred]
+                reason = restriction.reason
         choices[unit] = Choices((NumberFormat.FP32, *precisions), reason)
     return choices
 

@@ -14,10 +14,14 @@ from deploykit.frontend.judge import Judge
 from deploykit.support.progress import step
 
 
-def may_change_weights(formats: AllowedFormats) -> bool:
-    """Shared weights must stay alike, and 4-bit rounding weighs outlier channels by itself."""
+def may_change_weights(formats: AllowedFormats, judge: Judge) -> bool:
+    """Whether weights may be fitted to the data, of which there must be some.
+
+    Shared weights must stay alike, and 4-bit rounding weighs outlier channels by itself.
+    """
     only_weights = NumberFormat.INT4 in formats and formats.keeps_activations
-    return formats.quantizes_weights and not (formats.shared or only_weights)
+    has_data = judge.schedule.held_out
+    return has_data and formats.quantizes_weights and not (formats.shared or only_weights)
 
 
 class EqualizingSearch:
@@ -30,9 +34,8 @@ class EqualizingSearch:
     def plan(self, margin_db: float) -> Plan:
         """The most equalized graph is searched in full, and the next only if it may do better."""
         graphs = [self._plain]
-        if may_change_weights(self._formats) and self._search(self._plain).cheapest_fails(
-            margin_db
-        ):
+        may_change = may_change_weights(self._formats, self._judge)
+        if may_change and self._search(self._plain).cheapest_fails(margin_db):
             graphs += self._twins
         best = self._plan(graphs.pop(), margin_db)
         assert best.cost is not None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch.fx import GraphModule
 
 from deploykit.backends.context import Context
+from deploykit.backends.faults import BackendFaultError, backend_faults
 from deploykit.backends.interface import Implementation, Plan, PlanSearch
 from deploykit.backends.xnnpack.as_written import (
     Partitioning,
@@ -47,14 +48,16 @@ class Xnnpack(Implementation):
         failure = None
         for attempt in dict.fromkeys((precision, NumberFormat.FP32)):
             try:
-                known = self._partitionings.get(attempt)
-                partitioning = known or partition_as_written(self.captured, attempt)
-                surveyed = survey(partitioning, Cpu.of(self.target), attempt)
-                bools = self.captured.model.bool_tensors
-                return replace(surveyed, stock_failure=failure, bool_tensors=bools)
-            except Exception as error:
+                with backend_faults():
+                    known = self._partitionings.get(attempt)
+                    partitioning = known or partition_as_written(self.captured, attempt)
+            except BackendFaultError as fault:
                 log.debug("The stock flow failed", exc_info=True)
-                failure = f"in {attempt}: {summarize(error)}"
+                failure = f"in {attempt}: {summarize(fault.__cause__ or fault)}"
+                continue
+            surveyed = survey(partitioning, Cpu.of(self.target), attempt)
+            bools = self.captured.model.bool_tensors
+            return replace(surveyed, stock_failure=failure, bool_tensors=bools)
         raise BadInputError(
             f"ExecuTorch cannot lower {self.captured.model.name} {failure}",
             "`deploykit export` may still succeed, or else names the layer at fault.",
@@ -83,7 +86,7 @@ class Xnnpack(Implementation):
         cpu = Cpu.of(self.target)
         search = (
             ThoroughSearch(graph, cpu, formats, judge, self._rounded)
-            if self.effort == HIGH_EFFORT and may_change_weights(formats)
+            if self.effort == HIGH_EFFORT and may_change_weights(formats, judge)
             else EqualizingSearch(graph, cpu, formats, judge)
         )
 

@@ -40,16 +40,21 @@ def has_int4_kernel(layer: LinearMap) -> bool:
 def round_layers(
     module: GraphModule,
     nodes: Sequence[Node],
-    samples: Callable[[], Iterable[Tensors]],
+    samples: Callable[[], Iterable[Tensors]] | None,
     known: MutableMapping[str, Int4Layer],
 ) -> None:
-    """Notes each layer's Int4Layer in its meta. `known` has those of earlier graphs, by weight."""
+    """Notes each layer's Int4Layer in its meta. `known` has those of earlier graphs, by weight.
+
+    Without samples, each weight goes to its nearest level.
+    """
     digests = {node: weight_digest(node.all_input_nodes[1]) for node in nodes}
     missing = {digest: node for node, digest in digests.items() if digest not in known}
     layers = {node: layer for node in missing.values() if (layer := LinearMap.of(node))}
     if layers:
         with step("Rounding the weights to 4 bits") as note:
-            for done, (node, moments) in enumerate(layer_moments(module, layers, samples, note)):
+            unknown = dict.fromkeys(layers).items()
+            found = layer_moments(module, layers, samples, note) if samples else unknown
+            for done, (node, moments) in enumerate(found):
                 note(f"layer {done + 1} of {len(layers)}")
                 known[digests[node]] = _rounded(layers[node].weight.detach(), moments)
     for node, digest in digests.items():

@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from heapq import nsmallest
 
 from torch.fx import GraphModule, Node
 
+from deploykit.backends.restrictions import Restriction
 from deploykit.backends.xnnpack.cost import Cpu
 from deploykit.backends.xnnpack.eligibility import find_choices
 from deploykit.backends.xnnpack.qparams import UnitFormats
@@ -45,10 +46,15 @@ class _Path:
 
 class Planner:
     def __init__(
-        self, module: GraphModule, ranges: Ranges, cpu: Cpu, formats: AllowedFormats
+        self,
+        module: GraphModule,
+        ranges: Ranges,
+        cpu: Cpu,
+        formats: AllowedFormats,
+        restrictions: Mapping[Node, Restriction],
     ) -> None:
         self.units = find_units(module.graph)
-        self.choices = find_choices(self.units, ranges, formats.formats)
+        self.choices = find_choices(self.units, ranges, formats.formats, restrictions)
         layers = [unit for unit in self.units if unit.kind is Kind.LINEAR_MAP]
         if NumberFormat.INT8 in formats:
             confusable = confusable_layers((unit.head for unit in layers), formats)

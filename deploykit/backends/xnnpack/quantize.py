@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from deploykit.backends.faults import backend_faults
 from deploykit.backends.xnnpack.dynamic_layers import quantize_on_each_call
 from deploykit.backends.xnnpack.dynamic_layout import (
     CHANNELS_TO_MOVE,
@@ -91,9 +92,10 @@ def quantized(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphMo
     result.recompile()
     if annotated:
         quantizer = _PlannedQuantizer(annotated, assign_qparams(plan, ranges), twin)
-        result = prepare_pt2e(result, quantizer)
-        observe_weights(result)
-        result = convert_pt2e(result)
+        with backend_faults():
+            result = prepare_pt2e(result, quantizer)
+            observe_weights(result)
+            result = convert_pt2e(result)
     return result
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from deploykit.backends.interface import Plan
+from deploykit.backends.restrictions import find_restrictions
 from deploykit.backends.xnnpack.cost import Cpu
 from deploykit.backends.xnnpack.int4 import round_layers
 from deploykit.backends.xnnpack.planner import Planner
@@ -23,7 +24,8 @@ from deploykit.backends.xnnpack.units import Kind, Unit
 from deploykit.formats.manifest import FloatRegion, PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.collapse import MIN_SLICE_SQNR_DB, Collapse
-from deploykit.frontend.judge import Judge, Judgement
+from deploykit.frontend.judge import Judge
+from deploykit.frontend.tally import Judgement
 from deploykit.graph.linear_maps import multiply_add_shares
 from deploykit.graph.nodes import FLOAT_ONLY, label
 from deploykit.support.progress import Note, log, step
@@ -46,9 +48,13 @@ class PrecisionSearch:
                 self._ranges = calibrate(module, islice(samples(), _CALLS_TO_FIND_MASKS))
             else:
                 self._ranges = judge.samples.calibrated.of(module, partial(how, module, samples()))
-        self._planner = Planner(module, self._ranges, cpu, formats)
+        restrictions = find_restrictions(module.graph, formats, judge.schedule)
+        self._planner = Planner(module, self._ranges, cpu, formats, restrictions)
         in_int4 = [unit.head for unit in self._planner.units_with(NumberFormat.INT4)]
-        round_layers(module, in_int4, samples, judge.schedule.rounded)
+        # Rounding that is fitted to a placeholder would be worse than none for real inputs.
+        round_layers(
+            module, in_int4, samples if judge.schedule.held_out else None, judge.schedule.rounded
+        )
         self._cheapest = self._planner.plan()
         self._noise: Noise | None = None
         self._probes = list(judge.schedule.probes)

@@ -12,7 +12,7 @@ from deploykit.backends.xnnpack.qparams import UnitFormats
 from deploykit.backends.xnnpack.search import PrecisionSearch
 from deploykit.backends.xnnpack.sensitivity import Noise, Weigh, estimate_noise
 from deploykit.formats.number_format import NumberFormat
-from deploykit.frontend.judge import Judgement
+from deploykit.frontend.tally import Judgement
 from deploykit.graph.linear_maps import multiply_adds
 from deploykit.support.progress import Note
 

@@ -43,14 +43,18 @@ def trace_job(emulator: Emulator, bundle: Bundle, job: Job) -> tuple[Measurement
     return _run(emulator, bundle, job, execute), traces[0]
 
 
-def _run(
-    emulator: Emulator, bundle: Bundle, job: Job, execute: Callable[[list[str]], Completed]
-) -> Measurement:
+def require_linux_runner(bundle: Bundle) -> None:
     if bundle.manifest.loader is None:
         raise SetupError(
             f"Your {bundle.abi} runner needs Android's own linker, so QEMU cannot start it.",
             "Measure on a phone, or go back to the usual runner with `deploykit runner forget`.",
         )
+
+
+def _run(
+    emulator: Emulator, bundle: Bundle, job: Job, execute: Callable[[list[str]], Completed]
+) -> Measurement:
+    require_linux_runner(bundle)
     bundle.require_format("The program", job)
     with scratch_dir() as scratch:
         job.write_inputs(scratch)

@@ -98,7 +98,7 @@ class Search:
         ):
             trial, wins = replace(trial, problem="it takes more estimated cycles"), False
         # evaluate() is slow, so only a candidate that would win is asked for its metric.
-        if wins and challenger and (problem := self.exporter.metric_problem(challenger.artifact)):
+        if wins and challenger and (problem := self.exporter.objection(challenger.artifact)):
             trial, wins = replace(trial, problem=problem), False
         kept = wins and (is_own or bool(threads))
         self.trials.append(replace(trial, kept=kept))

@@ -1,0 +1,26 @@
+"""Makes inputs that stand in for real ones, where there is only the example."""
+
+import torch
+from torch import Tensor
+
+from deploykit.frontend.structure import Tensors
+
+_MASK_MAGNITUDE = 1e30
+
+
+def noise_like(example: Tensors) -> list[Tensors]:
+    """Returns two calls, with normal and with uniform noise as large as the example's values.
+
+    An example of zeros or ones hides most errors. Integers and masks stay as they are.
+    """
+    generator = torch.Generator().manual_seed(1234)  # Examples are often drawn with the seed 0.
+
+    def like(tensor: Tensor, draw: str) -> Tensor:
+        values = tensor.double() if tensor.is_floating_point() and tensor.numel() else None
+        if values is None or not values.abs().max() < _MASK_MAGNITUDE:
+            return tensor
+        size = values.square().mean().sqrt().item() or 1.0
+        noise: Tensor = getattr(torch, draw)(tensor.shape, generator=generator) * size
+        return noise.to(tensor.dtype)
+
+    return [tuple(like(tensor, draw) for tensor in example) for draw in ("randn", "rand")]
