@@ -21,7 +21,12 @@ from deploykit.exporting.metric import Evaluator
 from deploykit.exporting.metric_floor import MetricFloor, has_metric_floor
 from deploykit.exporting.on_arm import ArmVerifier
 from deploykit.exporting.pipeline import Built, Pipeline
-from deploykit.exporting.warnings import ExportWarning, export_warnings, metric_warnings
+from deploykit.exporting.warnings import (
+    ExportWarning,
+    export_warnings,
+    metric_warnings,
+    without_folders,
+)
 from deploykit.formats.artifact import Artifact, write_artifact
 from deploykit.formats.backend import backend_named
 from deploykit.formats.case import row_name
@@ -43,7 +48,6 @@ from deploykit.formats.workload import CallArrays
 from deploykit.frontend.calls import typical_sample, verifies_on_noise
 from deploykit.frontend.capture import Capture, capture
 from deploykit.frontend.judge import Judge
-from deploykit.frontend.media_files import without_folders
 from deploykit.frontend.model import Model
 from deploykit.frontend.recordings import Recordings
 from deploykit.frontend.samples import Samples
@@ -53,7 +57,7 @@ from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError, VerificationError
 from deploykit.support.files import combined_digest, scratch_dir, write_atomically
 from deploykit.support.host_cpu import host_cpu_class
-from deploykit.support.progress import log, step
+from deploykit.support.progress import log, noting_warnings, step
 from deploykit.support.tensors import TensorSpec
 from deploykit.support.versions import own_version, require_version
 
@@ -76,6 +80,7 @@ class Exporter(ExitStack):
         self._implementations: dict[str, Implementation] = {}
         self._wanted: set[str] = set()  # The cache must keep these, as searches return to them.
         self._warned: set[str] = set()
+        self._data_warnings: list[str] = []  # These are logged as the data is read.
         self._on_arm = ArmVerifier(target, options.backend) if target.abi != "host" else None
 
     @property
@@ -208,8 +213,7 @@ class Exporter(ExitStack):
         built = self._pipeline.build(self.within_drop(recipe))
         if not built.plans:
             raise BadInputError("The stock flow has no layers to compare.", "Leave --recipe out.")
-        about_data = (*self._data.warnings, *self._data.range_warnings())
-        for warning in (*about_data, *(each.text for each in built.warnings)):
+        for warning in (*self._data.range_warnings(), *(each.text for each in built.warnings)):
             log.warning("%s", warning)
         layers = tuple(measure_layers(self._pipeline, built.plans["forward"]))
         outputs = dict(built.judgement.outputs_db)
@@ -263,10 +267,10 @@ class Exporter(ExitStack):
             }
         )
         needless = {*self._warned, *(each.text for each in drops)} if among_others else set()
-        for warning in manifest.warnings:
-            if warning not in needless:
+        for warning in texts:
+            if warning not in (*needless, *self._data_warnings):
                 log.warning("%s", warning)
-        self._warned.update(manifest.warnings)
+        self._warned.update(texts)
         return write_artifact(
             folder,
             manifest,
@@ -278,7 +282,9 @@ class Exporter(ExitStack):
         )
 
     def _export_warnings(self, manifest: Manifest, recipe: Recipe) -> Iterator[ExportWarning]:
-        yield from map(ExportWarning, self.model.warnings)
+        yield from map(ExportWarning, (*self.model.warnings, *self._data_warnings))
+        for text in self.model.widening_warnings:
+            yield ExportWarning(text, "it follows the model in float32, which gives other results")
         yield from export_warnings(manifest, recipe, self.target, self._data)
         yield from self._app.warnings() if self._app else ()
         if recipe.precision == AUTO and self._on_arm and self._cannot_verify_fp16:
@@ -295,10 +301,10 @@ class Exporter(ExitStack):
         return cache.model_digest(self._captures["forward"], self._samples.everything())
 
     @cached_property
-    @seeded(DATA_SEED)
     def _samples(self) -> Samples:
         path = Path(self.options.calibration) if self.options.calibration else None
-        return Samples(self.model, self._captures["forward"].shapes, path, self.options)
+        with seeded(DATA_SEED), noting_warnings(self._data_warnings):
+            return Samples(self.model, self._captures["forward"].shapes, path, self.options)
 
     @cached_property
     def _data(self) -> Samples | Recordings:

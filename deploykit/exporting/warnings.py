@@ -1,5 +1,6 @@
 """What a user should know about an artifact that has passed its floors."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ class ExportWarning:
 def export_warnings(
     manifest: Manifest, recipe: Recipe, target: Target, samples: Samples | Recordings
 ) -> Iterator[ExportWarning]:
-    yield from map(ExportWarning, (*samples.warnings, *samples.range_warnings()))
+    yield from map(ExportWarning, samples.range_warnings())
     if not samples.held_out:
         yield _without_data(manifest, is_provided=samples.provided)
     failed_on_example = "for the example input" in (manifest.cheaper_plan_problem or "")
@@ -54,6 +55,11 @@ def _without_data(manifest: Manifest, *, is_provided: bool) -> ExportWarning:
         f"input{slower}. {_GIVE_DATA}",
         ON_NO_DATA if manifest.formats - {NumberFormat.FP32} else None,
     )
+
+
+def without_folders(message: str) -> str:
+    """Shortens each absolute path to its last part, as the folders may hold the user's name."""
+    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
 
 
 def metric_warnings(metrics: Mapping[str, TaskMetric]) -> Iterator[ExportWarning]:

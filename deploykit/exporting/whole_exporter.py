@@ -31,7 +31,7 @@ from deploykit.frontend.user_code import DATA_SEED, blamed_on, seeded
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import combined_digest, scratch_dir
-from deploykit.support.progress import log, step
+from deploykit.support.progress import log, noting_warnings, step
 
 _SPARE_DB = 1.0  # Another CPU rounds a little differently, and must keep the floor too.
 
@@ -75,9 +75,9 @@ class WholeExporter(Exporter):
         return combined_digest(parts | {"": repr((notes, probes)) + samples})
 
     @cached_property
-    @seeded(DATA_SEED)
     def _data(self) -> Recordings:
-        return Recordings(self._methods, self._captures, self.options)
+        with seeded(DATA_SEED), noting_warnings(self._data_warnings):
+            return Recordings(self._methods, self._captures, self.options)
 
     @cached_property
     def _pipeline(self) -> Pipeline:

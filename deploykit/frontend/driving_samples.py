@@ -7,15 +7,15 @@ from deploykit.formats.options import ExportOptions
 from deploykit.frontend.media_files import MOST_FILES, MediaFiles
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.sample_files import find_files
-from deploykit.frontend.sample_limits import limited, spread_part
+from deploykit.frontend.sample_limits import limited
+from deploykit.frontend.spread import spread_part
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
-from deploykit.support.progress import log
+from deploykit.support.progress import warn_once
 
 
-def driving_samples(methods: MethodSet, options: ExportOptions) -> tuple[list[Any], list[str]]:
-    """Returns the samples, and warnings about what was left out, which name no absolute path."""
-    whole, samples, warnings = methods.whole, list[Any](), list[str]()
+def driving_samples(methods: MethodSet, options: ExportOptions) -> list[Any]:
+    whole, samples = methods.whole, list[Any]()
     if options.calibration:
         if not whole.preprocess:
             raise BadInputError(
@@ -26,9 +26,8 @@ def driving_samples(methods: MethodSet, options: ExportOptions) -> tuple[list[An
         path = Path(options.calibration)
         media = MediaFiles(find_files(path), whole.preprocess)
         samples = spread_part((sample for _, sample in media), MOST_FILES)
-        warnings = media.account(path, samples)
-        for warning in warnings:
-            log.warning("%s", warning)
+        for warning in media.account(path, samples):
+            warn_once(warning)
     elif whole.calibration:
         with blamed_on("calibration()"):
             samples = spread_part(limited(whole.calibration(), "calibration()"), MOST_FILES)
@@ -38,4 +37,4 @@ def driving_samples(methods: MethodSet, options: ExportOptions) -> tuple[list[An
             "Have calibration() yield some, or pass files that preprocess() can read with "
             "--calibration.",
         )
-    return samples, warnings
+    return samples

@@ -137,8 +137,7 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
     extras["attribute_state"] = adopt_attribute_state(flat.model, [(flat, signature.example)])
     result, reset = on_example(lambda: flat.structured(signature.example))
     if is_half:
-        changes = widening_warnings(given, named_outputs(result))
-        extras["warnings"] = (*extras.get("warnings", ()), *changes)
+        extras["widening_warnings"] = tuple(widening_warnings(given, named_outputs(result)))
     return Model(name, flat, signature, result, reset, quantized_weights=weights, **extras)
 
 

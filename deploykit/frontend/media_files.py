@@ -1,7 +1,6 @@
 """Reads files that must be decoded to become samples, such as photographs, sounds or texts."""
 
 import random
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,11 +14,6 @@ from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log, step
 
 MOST_FILES = 200  # More would hardly move a range, and every pass over them takes time.
-
-
-def _without_folders(message: str) -> str:
-    """Shortens each absolute path to its last part, as the folders may hold the user's name."""
-    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
 
 
 class MediaFiles:
@@ -71,7 +65,7 @@ class MediaFiles:
         return [*self.failure_warnings(), *skipped.warnings()]
 
     def failure_warnings(self) -> list[str]:
-        return [_without_folders(failure.message) for failure in self._failures.values()]
+        return [failure.message for failure in self._failures.values()]
 
     def _commonest_failure(self) -> BadInputError:
         counts = Counter(file.suffix.lower() for file in self._files)

@@ -27,6 +27,7 @@ class Model:
     preprocess: Callable[..., Any] | None = None  # Turns the path of a file into inputs.
     lower_is_better: bool | Collection[str] = False  # For all of its metrics, or for those named.
     warnings: tuple[str, ...] = ()
+    widening_warnings: tuple[str, ...] = ()  # Where float32 differs from the given half precision.
     quantized_weights: QuantizedWeights = field(default_factory=dict)
     state: frozenset[str] = frozenset()  # The buffers that any of the module's methods writes to.
     attribute_state: AttributeState = field(default_factory=AttributeState)

@@ -16,13 +16,13 @@ from deploykit.frontend.media_files import MOST_FILES
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.recording import RecordedCall, Recorder, Recording
 from deploykit.frontend.samples import Samples
-from deploykit.frontend.spread import held_out_positions, spread_order
+from deploykit.frontend.spread import held_out_positions, spread_order, spread_part
 from deploykit.frontend.state import moving_state
 from deploykit.frontend.streams import MOST_CALLS, DataCall, Stream, eager_stream
 from deploykit.frontend.structure import Tensors
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
-from deploykit.support.progress import log, step
+from deploykit.support.progress import log, step, warn_once
 
 _MOST_HELD_OUT = 4  # Every plan is simulated on all the calls of each.
 _MOST_BYTES = 1 << 30
@@ -43,11 +43,8 @@ class Recordings:
         self._plans: dict[str, Calls] = {}  # Without drive(), each method's own calls.
         self._samples = self._samples_by_method(captures, options)
         self.recorder = Recorder(methods, captures, self._samples)
-        # What was left out of the data.
-        self.warnings = [it for each in self._samples.values() for it in each.warnings]
         if methods.whole.drive:
-            self._driving, warnings = driving_samples(methods, options)
-            self.warnings += warnings
+            self._driving = driving_samples(methods, options)
             self._drive(self._driving)
         else:
             self._call_in_turn(captures, options)
@@ -112,7 +109,7 @@ class Recordings:
         whole, found = self.methods.whole, dict[str, Samples]()
         for name, model in self.methods.models.items():
             if whole.drive and model.calibration:
-                log.warning("%s is calibrated by drive(), so its own data is not used.", model.name)
+                warn_once(f"{model.name} is calibrated by drive(), so its own data is not used.")
             if whole.drive or found:
                 own = None if whole.drive else model.calibration
                 found[name] = Samples(replace(model, calibration=own), captures[name].shapes, None)
@@ -195,12 +192,11 @@ class Recordings:
         return not self._missing(judged[1])
 
 
-def _some_calibration(plan: Calls) -> Iterator[Tensors]:
+def _some_calibration(plan: Calls) -> Iterable[Tensors]:
     """Recorded calls stay in memory, so a sequence is cut short, and other data thinned out."""
     if plan.sequence:
         return islice(plan.calibration(), MOST_FILES)
-    chosen = set(spread_order(sum(1 for _ in plan.calibration()))[:MOST_FILES])
-    return (call for at, call in enumerate(plan.calibration()) if at in chosen)
+    return spread_part(plan.calibration(), MOST_FILES)
 
 
 def _while_it_runs(stream: Stream) -> Iterator[DataCall]:

@@ -1,7 +1,6 @@
-"""Stops a source of samples that does not end, and chooses a part of one that is too long."""
+"""Stops a source of samples that does not end."""
 
 import operator
-import random
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -39,21 +38,6 @@ def limited(samples: Iterable[Item], source: str) -> Iterator[Item]:
         if count > promised and time.monotonic() - start > _MOST_SECONDS:
             raise _too_long(source, f"{_MOST_SECONDS} seconds")
         yield sample
-
-
-def spread_part(items: Iterable[Item], most: int) -> list[Item]:
-    """Draws up to `most` items from the whole source, in their order, and holds no more than those.
-
-    The draw is seeded, so it is the same each time. A fixed step would take only one kind from
-    data whose kinds take turns.
-    """
-    kept, generator = list[tuple[int, Item]](), random.Random(0)
-    for index, item in enumerate(items):
-        if index < most:
-            kept.append((index, item))
-        elif (place := generator.randrange(index + 1)) < most:
-            kept[place] = index, item
-    return [item for _, item in sorted(kept, key=operator.itemgetter(0))]
 
 
 def _size_bytes(sample: object) -> int:

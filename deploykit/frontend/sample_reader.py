@@ -21,7 +21,7 @@ from deploykit.frontend.skipped_files import SkippedFiles
 from deploykit.frontend.structure import Tensors, warn_of_unused
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
-from deploykit.support.progress import log
+from deploykit.support.progress import warn_once
 from deploykit.support.tensors import Array, TensorSpec, goes_by_name
 
 _OWN_CODE = "have preprocess(path) in the model file read them"
@@ -42,7 +42,6 @@ class SampleReader:
         options: ExportOptions,
     ) -> None:
         self.model, self.specs, self._smallest, self.conform = model, specs, smallest, conform
-        self.warnings: list[str] = []  # They go into the manifest, so they name no absolute path.
         self._files: list[Path] = []
         self._spool: Spool | None = None
         self._has_photos = False
@@ -68,8 +67,7 @@ class SampleReader:
 
     def _warn(self, *messages: str) -> None:
         for message in messages:
-            self.warnings.append(message)
-            log.warning("%s", message)
+            warn_once(message)
 
     def _open(self, path: Path, options: ExportOptions) -> int:
         """Chooses between photographs, preprocess() and tensors. Returns how many files it took."""

@@ -52,7 +52,6 @@ class Samples:
         self._reader = SampleReader(
             model, self.specs, self._smallest, self.conform, path, options or ExportOptions()
         )
-        self.warnings = self._reader.warnings  # What was left out of the data.
         self._ranges = [(math.inf, -math.inf)] * len(example)
         self._digests, levels = list[bytes](), list[list[float]]()
         for sample in self.everything():

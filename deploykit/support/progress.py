@@ -4,13 +4,15 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from contextvars import ContextVar
 
 log = logging.getLogger("deploykit")
 
 Note = Callable[[str], None]  # Says how far a step has come, where the display is live.
 Display = Callable[[str, float | None], AbstractContextManager[Note]]
 _display: Display | None = None
+_said = set[str]()
+_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
 
 def set_display(display: Display | None) -> None:
@@ -31,7 +33,22 @@ def step(description: str, budget_s: float | None = None) -> Iterator[Note]:
     log.debug("%s took %.1f s", description, time.monotonic() - start)
 
 
-@cache
 def warn_once(message: str) -> None:
     """For what would otherwise be said of every sample, on every pass over the data."""
-    log.warning("%s", message)
+    if (noted := _noted.get()) is None:
+        is_new = message not in _said
+    elif is_new := message not in noted:
+        noted.append(message)
+    if is_new:
+        _said.add(message)
+        log.warning("%s", message)
+
+
+@contextmanager
+def noting_warnings(noted: list[str]) -> Iterator[None]:
+    """Also adds to this list what `warn_once` says meanwhile, so that it can be stored."""
+    token = _noted.set(noted)
+    try:
+        yield
+    finally:
+        _noted.reset(token)

@@ -114,8 +114,9 @@ def test_a_model_that_computes_something_else_in_float32_is_warned_of():
             return super().forward(x) * torch.finfo(x.dtype).eps
 
     example = (rows().bfloat16(),)
-    assert "another output" in model_of("net", ByDtype(64, 8).bfloat16(), example).warnings[0]
-    assert not model_of("net", mlp().bfloat16(), example).warnings
+    (warning,) = model_of("net", ByDtype(64, 8).bfloat16(), example).widening_warnings
+    assert "another output" in warning
+    assert not model_of("net", mlp().bfloat16(), example).widening_warnings
 
 
 def test_a_trained_convolutional_model_keeps_its_scales(tmp_path):

@@ -15,7 +15,7 @@ from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.options import ExportOptions
 from deploykit.frontend.huggingface.text_files import Chat, read_passages
 from deploykit.frontend.methods import Method, Probe, WholeModel
-from deploykit.frontend.sample_limits import spread_part
+from deploykit.frontend.spread import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import step
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from deploykit.frontend.sample_limits import spread_part
+from deploykit.frontend.spread import spread_part
 
 Chat = list[dict[str, Any]]
 

@@ -14,7 +14,7 @@ from deploykit.formats.options import ExportOptions
 from deploykit.frontend.huggingface.attention import KeyValueCache, Step, attend
 from deploykit.frontend.huggingface.logits import with_centred_logits
 from deploykit.frontend.methods import Method, Probe, WholeModel
-from deploykit.frontend.sample_limits import spread_part
+from deploykit.frontend.spread import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.tensors import Array
 
