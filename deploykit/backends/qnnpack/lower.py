@@ -40,6 +40,18 @@ def lower(module: nn.Module, example: Tensors) -> Program:
         traced = torch.jit.trace(_Contiguous(module), example, check_trace=False)
         for tensor, value in zip(tensors, before, strict=True):  # Tracing has advanced the state.
             tensor.copy_(value)
-        content = bytes(traced._save_to_buffer_for_lite_interpreter())
+        content = _without_sources(traced._save_to_buffer_for_lite_interpreter())
         operators = _export_operator_list(_load_for_lite_interpreter(io.BytesIO(content)))
     return Program(content, operators=tuple(sorted(operators)))
+
+
+def _without_sources(content: bytes) -> bytes:
+    """Leaves out the tracebacks of tracing, which hold this computer's paths and lines of code."""
+    reader, cleaned = torch._C.PyTorchFileReader(io.BytesIO(content)), io.BytesIO()
+    writer = torch._C.PyTorchFileWriter(cleaned)  # Unlike zipfile, it keeps the tensors aligned.
+    for name in reader.get_all_records():
+        if not name.endswith(".debug_pkl"):
+            record = reader.get_record(name)
+            writer.write_record(name, record, len(record))
+    writer.write_end_of_file()
+    return cleaned.getvalue()
