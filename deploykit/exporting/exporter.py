@@ -379,6 +379,7 @@ class Exporter(ExitStack):
             backend=self.backend.name,
             precision=built.precision(recipe.precision),
             target=self.target.name,
+            abi=self.target.abi,
             deploykit_version=own_version(),
             runtime_version=require_version(self.backend.runtime),
             app_runtime_version=self.target.runtime_version,

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from deploykit.formats.backend import backends
 from deploykit.formats.case import Role
 from deploykit.formats.program import StepOrigin
+from deploykit.formats.target import Abi
 from deploykit.formats.workload import Workload
 from deploykit.support.documents import Record
 from deploykit.support.selections import Selection
@@ -176,6 +177,7 @@ class Manifest(PlanSummary):
     backend: BackendName
     precision: str
     target: str
+    abi: Abi | None = None  # The target's. Releases 0.1 and 0.2 did not record it.
     deploykit_version: str
     runtime_version: str  # The release that exported it.
     app_runtime_version: str | None = None  # Set if it was exported for the release in an app.
