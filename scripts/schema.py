@@ -19,7 +19,8 @@ TABLES = (
     "KernelCall", "DelegateCall", "TensorList", "XNNGraph", "XNode", "XValue", "XNNTensorValue",
     "XNNQuantizedTensorValue", "XNNFullyConnected", "XNNStaticTranspose", "XNNStaticConstantPad",
     "XNNStaticResizeBilinear2D", "XNNStaticReshape", "XNNStaticSlice", "XNNELU", "XNNLeakyReLU",
-    "_XNNNode1x1", "_XNNNode2x1", "_XNNNodeConv", "_XNNPooling2D", "_XNNCat",
+    "_XNNNode1x1", "_XNNNode2x1", "_XNNNodeConv", "_XNNPooling2D", "_XNNCat", "NamedData",
+    "ConstantDataOffset",
 )  # fmt: skip
 OUTPUT = Path(__file__).parents[1] / "deploykit/backends/xnnpack/schema.json"
 

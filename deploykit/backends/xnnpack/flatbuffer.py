@@ -23,7 +23,7 @@ _SCALARS = {
 class Table:
     """A field is an attribute: a number, a text, an enum's name, a table or a list of those."""
 
-    def __init__(self, data: mmap.mmap, reference: int, kind: str) -> None:
+    def __init__(self, data: bytes | mmap.mmap, reference: int, kind: str) -> None:
         self._data, self._kind = data, kind
         self._start = reference + self._number("uint", reference)
 
@@ -44,7 +44,7 @@ class Table:
         return self._position(field) is not None
 
     def start_of(self, field: str) -> int:
-        """Where in the file the content of a list of bytes begins."""
+        """Where in the file the content of a text or of a list of bytes begins."""
         if (position := self._position(field)) is None:
             raise LookupError(field)
         return position + self._number("uint", position) + 4

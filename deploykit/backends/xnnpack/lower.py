@@ -1,6 +1,7 @@
 """Lowers finished graphs and serializes them as one .pte."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401  Registers the kernels of int8 ops outside the delegate.
@@ -17,6 +18,8 @@ from deploykit.backends.xnnpack.origins import program_of
 from deploykit.backends.xnnpack.partitioner import StagedPartitioner
 from deploykit.backends.xnnpack.releases import undelegated_ops
 from deploykit.backends.xnnpack.shortcuts import shortcuts
+from deploykit.backends.xnnpack.weight_names import with_own_names
+from deploykit.backends.xnnpack.weight_uses import weights_named_by_use
 from deploykit.formats.program import Program
 from deploykit.frontend.capture import trace
 from deploykit.frontend.structure import Tensors
@@ -49,13 +52,14 @@ def lower_methods(
 
     `runtime` is the release that must be able to load it, if that is an older one.
     """
-    edge = to_edge_transform_and_lower(
-        {name: _traced(*method) for name, method in methods.items()},
-        transform_passes=[_RowMajor()],
-        partitioner=[StagedPartitioner(undelegated_ops(runtime))],
-        constant_methods=dict(constants) or None,
-        compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
-    )
+    with weights_named_by_use():
+        edge = to_edge_transform_and_lower(
+            {name: _traced(*method) for name, method in methods.items()},
+            transform_passes=[_RowMajor()],
+            partitioner=[StagedPartitioner(undelegated_ops(runtime))],
+            constant_methods=dict(constants) or None,
+            compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
+        )
     for name in methods:
         restore_branches(edge.exported_program(name).graph_module)
     config = ExecutorchBackendConfig(
@@ -65,7 +69,8 @@ def lower_methods(
         run_reinplace_pass=True,
     )
     with in_place_writes():
-        return program_of(edge.to_executorch(config), list(methods))
+        program = program_of(edge.to_executorch(config), list(methods))
+    return replace(program, content=with_own_names(program.content))
 
 
 def _traced(

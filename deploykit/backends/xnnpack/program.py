@@ -27,7 +27,7 @@ _REMEDY = "Pass a .pte that ExecuTorch wrote, an artifact folder or a model file
 
 @dataclass(frozen=True)
 class OpenProgram:
-    data: mmap.mmap
+    data: bytes | mmap.mmap
     root: Table
     segment_starts: list[int]
 
@@ -48,7 +48,7 @@ def open_program(path: Path) -> Iterator[OpenProgram]:
     """Tables are read as they are used, so damage may show anywhere inside the block."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield _opened(data)
+            yield opened(data)
     except OSError as error:
         raise BadInputError(f"{path} cannot be read: {error.strerror}.", _REMEDY) from error
     except (ValueError, LookupError, AttributeError, ArithmeticError, struct.error) as error:
@@ -69,7 +69,7 @@ def spec_of(tensor: Table, name: str) -> TensorSpec:
     return TensorSpec(name=name, dtype=dtype_of(tensor), shape=tuple(tensor.sizes), dynamic=dynamic)
 
 
-def _opened(data: mmap.mmap) -> OpenProgram:
+def opened(data: bytes | mmap.mmap) -> OpenProgram:
     identifier, extended, base = _PROGRAM_HEADER.unpack_from(data)
     if identifier != b"ET12":
         raise ValueError("wrong file identifier")

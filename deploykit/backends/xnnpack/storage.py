@@ -19,9 +19,9 @@ def stored_bits(weight: Node, formats: AllowedFormats) -> int | None:
 
 
 def confusable_layers(layers: Iterable[Node], formats: AllowedFormats) -> set[Node]:
-    """Finds the layers that ExecuTorch's weights cache would mix up if they were static int8.
+    """Finds the layers that could not share their packed weights if they were static int8.
 
-    It knows packed weights by their values and their bias, but packing adds the scales of one use.
+    Packing adds the scales of one use, so the app would hold those weights once for each use.
     """
     shared, alike, found = dict(formats.shared), defaultdict(list), set[Node]()
     for node in layers:
