@@ -32,6 +32,7 @@ ELEMENTS = {
 }
 # The class has members and local values with these names.
 _MEMBERS = ("close", "reset", "load", "shapeOf", "equals", "hashCode", "toString", "getClass")
+_OF_COMPANION = ("afterLlmModule",)
 _MEMBERS_OF_JAVA = ("wait", "notify", "notifyAll", "clone", "finalize", "use")
 _LOCALS = ("module", "results")
 
@@ -81,7 +82,7 @@ def functions_of(manifest: Manifest) -> list[Function]:
         dynamic_axes=manifest.dynamic_axes or _possible_axes(manifest.inputs),
         selections=manifest.verification.selections,
     )
-    members, functions = Scope((*_MEMBERS, *_MEMBERS_OF_JAVA)), []
+    members, functions = Scope((*_MEMBERS, *_OF_COMPANION, *_MEMBERS_OF_JAVA)), []
     for method in manifest.methods or (forward,):
         _require_java_types(manifest, method)
         parameters, fields = Scope(_LOCALS), Scope()

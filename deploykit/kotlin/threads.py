@@ -1,27 +1,84 @@
-"""Chooses the thread count that the generated class loads the model with."""
+"""Chooses the app's one thread count.
+
+ExecuTorch has one thread pool for the process. Loading a model with another count frees that pool,
+while the models that were loaded earlier still use it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from deploykit.bench.threads import best_row
 from deploykit.formats.artifact import Artifact
 from deploykit.formats.options import ExportOptions
 from deploykit.formats.recipe import RECIPE, Recipe
 from deploykit.formats.results import Row, RunLike, load_run
+from deploykit.kotlin.app_sources import AppSources, GeneratedClass
 from deploykit.support.errors import BadInputError
 
+_KEEP_POOL = -1  # With a negative count, ExecuTorch's `Module.load` leaves the pool as it is.
 _MEASURE = "To choose, measure on a phone with `push-and-bench --threads 1,2,4`."
 
 
-def thread_count(artifact: Artifact, run: RunLike | None) -> tuple[int, str]:
-    """Returns the count, and a sentence that says where it comes from."""
-    if run is not None:
-        return _from_run(artifact, run)
+@dataclass(frozen=True)
+class Threads:
+    count: int
+    reason: str  # Says where the count comes from.
+    measured: bool = True
+
+
+def app_threads(artifact: Artifact, run: RunLike | None, app: AppSources) -> Threads:
+    """A measured count becomes the app's. A model without one takes the count that the app has."""
+    chosen = _from_run(artifact, run) if run is not None else _from_recipe(artifact)
+    counts = [other.threads for other in app.classes if other.threads > 0]
+    if app.llm_users:
+        chosen = Threads(_KEEP_POOL, "The app uses LlmModule, which chooses the count.")
+    elif counts and not chosen.measured:
+        chosen = Threads(min(counts), "The app's other classes have this count.")
+    for other in _differing(app, chosen):
+        if other.file is None:
+            raise BadInputError(
+                f"{other.path} has THREADS = {other.threads}, but an app has one thread count, "
+                f"and here that is {chosen.count}. That file was edited or moved, so nothing was "
+                "written.",
+                f"Set THREADS = {chosen.count} in it, or delete it and run handoff for it again.",
+            )
+    return chosen
+
+
+def spread_threads(threads: Threads, app: AppSources, name: str) -> Iterator[str]:
+    """Gives the app's other classes the count of the class `name`, and yields the notes on it."""
+    if app.llm_users:
+        yield (
+            f"{app.llm_users[0]} creates an LlmModule, which replaces the threads of every model. "
+            f"Create it before you load any other model, and then call {name}.afterLlmModule()."
+        )
+    else:
+        yield f"The class loads the model with {threads.count} thread(s). {threads.reason}"
+    for other in _differing(app, threads):
+        if file := other.file:
+            file.replace(other.with_threads(threads.count, f"{name} has set the app's count."))
+            yield (
+                f"An app has one thread count, so THREADS in {other.path} is now {threads.count}, "
+                f"and no longer {other.threads}."
+            )
+    for path in app.module_users:
+        yield f"{path} calls Module.load. Pass {name}.THREADS there, or the app can crash."
+
+
+def _differing(app: AppSources, threads: Threads) -> list[GeneratedClass]:
+    return [other for other in app.classes if other.threads != threads.count]
+
+
+def _from_recipe(artifact: Artifact) -> Threads:
     if (path := artifact.folder / RECIPE).is_file():
         recipe = Recipe.of(ExportOptions(recipe=path))
         if recipe.threads:
-            return recipe.threads, f"This count is from the artifact's recipe. {_MEASURE}"
-    return 1, f"No run was given, so this count was not measured. {_MEASURE}"
+            return Threads(recipe.threads, f"This count is from the artifact's recipe. {_MEASURE}")
+    reason = f"No run was given, so this count was not measured. {_MEASURE}"
+    return Threads(1, reason, measured=False)
 
 
-def _from_run(artifact: Artifact, run: RunLike) -> tuple[int, str]:
+def _from_run(artifact: Artifact, run: RunLike) -> Threads:
     loaded, manifest = load_run(run), artifact.manifest
     rows = [row for row in loaded.rows if row.artifact_sha256 == manifest.sha256 and row.measured]
     if not rows:
@@ -41,7 +98,9 @@ def _from_run(artifact: Artifact, run: RunLike) -> tuple[int, str]:
         # Where devices or inputs disagree, the fewest threads cost the least CPU and risk nothing.
         chosen = min(best, key=lambda row: row.threads or 1)
         where = "the host, which is no phone" if chosen.device.id == "host" else "a real device"
-        return chosen.threads or 1, f"This count measured best on {where}."
+        return Threads(chosen.threads or 1, f"This count measured best on {where}.")
     if timed:
-        return min(row.threads or 1 for row in timed), f"No other count was measured. {_MEASURE}"
-    return 1, f"The run was emulated, so it says nothing about threads. {_MEASURE}"
+        count = min(row.threads or 1 for row in timed)
+        return Threads(count, f"No other count was measured. {_MEASURE}", measured=False)
+    reason = f"The run was emulated, so it says nothing about threads. {_MEASURE}"
+    return Threads(1, reason, measured=False)

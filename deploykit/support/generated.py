@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,13 +24,12 @@ class _Listing(Record):
 def write_generated(folder: Path, owner: str, contents: Mapping[str, bytes]) -> None:
     """Replaces the files that were last written for `owner`, unless one has been edited since."""
     require_output_folder(folder, lambda _: True)
-    listing = folder / f".deploykit-{owner}.json"
+    listing = _listing(folder, owner)
     digests: dict[str, tuple[str, ...]] = {
         name: (hashlib.sha256(data).hexdigest(),) for name, data in contents.items()
     }
     with writing_to(folder):
-        remedy = "Delete it, with the files that it lists."
-        earlier = read_document(listing, _Listing, remedy).files if listing.exists() else {}
+        earlier = _listed(listing)
         known = {
             name: (*earlier.get(name, ()), *digests.get(name, ())) for name in earlier | digests
         }
@@ -47,6 +47,37 @@ def write_generated(folder: Path, owner: str, contents: Mapping[str, bytes]) -> 
             write_atomically(folder / name, data)
         remove_files(folder, own - contents.keys())
         write_atomically(listing, _Listing(files=digests).model_dump_json(indent=2))
+
+
+@dataclass(frozen=True)
+class GeneratedFile:
+    """One of the files that `write_generated` wrote for `owner`."""
+
+    folder: Path
+    owner: str
+    name: str
+
+    def is_unchanged(self) -> bool:
+        digests = _listed(_listing(self.folder, self.owner)).get(self.name, ())
+        return _has_content(self.folder / self.name, digests)
+
+    def replace(self, data: bytes) -> None:
+        """Gives it another content, which still counts as deploykit's own."""
+        listing, digest = _listing(self.folder, self.owner), hashlib.sha256(data).hexdigest()
+        files = _listed(listing)
+        files[self.name] = (sha256_of(self.folder / self.name), digest)
+        with writing_to(self.folder):
+            write_atomically(listing, _Listing(files=files).model_dump_json(indent=2))
+            write_atomically(self.folder / self.name, data)
+
+
+def _listing(folder: Path, owner: str) -> Path:
+    return folder / f".deploykit-{owner}.json"
+
+
+def _listed(listing: Path) -> dict[str, tuple[str, ...]]:
+    remedy = "Delete it, with the files that it lists."
+    return dict(read_document(listing, _Listing, remedy).files) if listing.is_file() else {}
 
 
 def _has_content(path: Path, digests: tuple[str, ...]) -> bool:

@@ -2,12 +2,15 @@
 package com.example
 
 import androidx.test.platform.app.InstrumentationRegistry
+import java.io.File
 import org.junit.Assert.assertEquals
 import org.junit.Test
 
 class MisuseTest {
+    private val context = InstrumentationRegistry.getInstrumentation().targetContext
+
     private fun complaint(pixels: Int, tokens: Int): String? =
-        Mixed.fromAssets(InstrumentationRegistry.getInstrumentation().targetContext).use {
+        Mixed.fromAssets(context).use {
             runCatching { it.forward(ByteArray(pixels), IntArray(tokens), ShortArray(4), tokens) }
                 .exceptionOrNull()?.message
         }
@@ -17,5 +20,15 @@ class MisuseTest {
         assertEquals(null, complaint(2 * 8 * 6, 6))
         assertEquals("tokens must be from 2 to 6, but is 1.", complaint(16, 1))
         assertEquals("inInput has 5 values, but [6, 8] needs 48.", complaint(5, 3))
+        val closed = Stream.fromAssets(context).apply { close() }
+        assertEquals("This Stream has been closed.", runCatching { closed.reset() }.exceptionOrNull()?.message)
+    }
+
+    @Test
+    fun whatAnEarlierVersionOrAKilledCopyLeftIsRemoved() {
+        val folder = File(context.noBackupFilesDir, "deploykit/com.example.Mixed").apply { deleteRecursively(); mkdirs() }
+        for (name in listOf("0123456789abcdef.pte", "partial")) File(folder, name).writeText("stale")
+        assertEquals(null, complaint(2 * 8 * 6, 6))
+        assertEquals(1, folder.list()!!.size)
     }
 }

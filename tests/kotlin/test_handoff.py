@@ -4,6 +4,7 @@ Android and ExecuTorch's Java classes are stand-ins, since neither can be instal
 """
 
 import json
+import re
 import shutil
 import socketserver
 import subprocess
@@ -12,17 +13,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import deploykit
 from deploykit.exporting import execute
 from deploykit.formats.backend import backend_named
 from deploykit.kotlin.functions import functions_of
+from tests.kotlin.artifacts import earlier_class, tuned, with_manifest
 from tests.support.commands import assert_exits, invoke
-from tests.support.models import ROOT
-from tests.support.runs import bench, edited, renamed, whole_artifact
+from tests.support.models import ROOT, export_module
+from tests.support.runs import bench, edited, target_file, whole_artifact
 from tests.support.user_models import exported
 
 HERE = Path(__file__).parent
+EARLIER = ROOT / "tests/compatibility/format_1/whole/artifact"
+HOSTILE = 'a */ "$model" \\u\n/*'
 JUNIT = "/usr/share/java/junit4.jar"
 # The dtype of each kind of tensor, and the one in which Java holds its values.
 TYPES = {
@@ -51,42 +56,67 @@ def mixed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def app(mixed, tmp_path_factory):
+def app(mixed, tiny, tmp_path_factory):
     """The folder of an app with one class for each kind of model, all compiled."""
     folder = tmp_path_factory.mktemp("app")
-    hostile = renamed(mixed.folder, folder / "artifact", 'a */ "$model" \\u\n/*')
+    hostile = with_manifest(
+        mixed.folder, folder / "artifact", {"unjudged": [HOSTILE]}, name=HOSTILE, warnings=[HOSTILE]
+    )
     artifacts = {
         "Mixed": hostile,
         "Stream": exported("running_mean_stream"),
         "Detector": exported("detector_topk_rows"),
         "Codec": whole_artifact("codec"),
         "Chat": whole_artifact("language_model"),
-        "Old": ROOT / "tests/compatibility/format_1/whole/artifact",
+        "Old": EARLIER,
     }
     for name, artifact in artifacts.items():
         deploykit.handoff(artifact, folder / "src", package="com.example", class_name=name)
-    sources = (folder / "src", HERE / "stand_ins", HERE / "MisuseTest.kt")
+    write_apps_with_several_counts(folder, tiny)
+    sources = [folder / "src", *(folder / "apps").rglob("main"), HERE / "stand_ins"]
+    sources += [HERE / "MisuseTest.kt", HERE / "ThreadsTest.kt"]
     command = ["kotlinc", *sources, "-cp", JUNIT, "-include-runtime", "-d", folder / "app.jar"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
     assert done.returncode == 0, done.stderr
     return folder
 
 
+def write_apps_with_several_counts(folder, tiny):
+    """ThreadsTest.kt and LlmTest.kt use these."""
+    apps = folder / "apps"
+    shutil.copytree(tiny, folder / "tiny")
+    shutil.copytree(EARLIER, folder / "earlier")
+    earlier_class(apps / "project/library/src")
+    (apps / "project/settings.gradle.kts").touch()
+    (apps / "chat/main").mkdir(parents=True)
+    shutil.copy(HERE / "LlmTest.kt", apps / "chat/main")
+    for name, threads in {"two": 2, "four": 4, "three": 3, "chat": 2}.items():
+        output = apps / ("project/app/src" if name == "three" else name)
+        artifact = tuned(tiny, folder / name, threads)
+        deploykit.handoff(artifact, output, package=f"com.{name}", class_name="Net")
+
+
 def run_junit(app, *classes):
+    turn, loaded = threading.Lock(), []
+
     class Bridge(socketserver.StreamRequestHandler):
         def handle(self):
             lines = (line.decode().strip() for line in self.rfile)
-            runtime.load(app / next(lines))
+            program = app / next(lines)
             for method in lines:
                 inputs = [parsed(next(lines)) for _ in range(int(next(lines)))]
-                outputs = runtime.run(inputs, method)
+                with turn:  # Only the module that ran last has its state in the runtime.
+                    if loaded != [self]:
+                        runtime.load(program)
+                        loaded[:] = [self]
+                    outputs = runtime.run(inputs, method)
                 self.wfile.write(
                     "\n".join([str(len(outputs)), *map(written, outputs), ""]).encode()
                 )
 
     with (
         execute.HostRuntime(backend_named("xnnpack")) as runtime,
-        socketserver.TCPServer(("127.0.0.1", 0), Bridge) as server,
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Bridge) as server,
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         java = ["java", f"-Dport={server.server_address[1]}", "-cp", f"app.jar:{JUNIT}"]
@@ -100,8 +130,19 @@ def run_junit(app, *classes):
 
 def test_every_generated_test_passes_and_misuse_is_explained(app):
     printed = run_junit(app, "Mixed", "Stream", "Detector", "Codec", "Chat", "Old", "Misuse")
-    assert "OK (7 tests)" in printed, printed
+    assert "OK (8 tests)" in printed, printed
     assert "fun reset()" in (app / "src/main/java/com/example/Stream.kt").read_text()
+
+
+@pytest.mark.parametrize("case", ["SeparateFolders", "EarlierRelease", "LlmFirst", "LlmLast"])
+def test_no_class_frees_the_thread_pool_of_another(app, case):
+    printed = run_junit(app, case)
+    assert "OK (1 test)" in printed, printed
+
+
+def test_two_threads_can_call_one_instance(app):
+    printed = run_junit(app, "TwoCallers")
+    assert "OK (1 test)" in printed, printed
 
 
 def test_the_generated_tests_fail_on_other_results(app, tmp_path):
@@ -181,3 +222,78 @@ def test_only_its_own_unchanged_files_are_replaced(tiny, mixed, tmp_path):
     with pytest.raises(deploykit.BadInputError, match="not one that deploykit wrote"):
         write(mixed)
     assert second.class_file.read_text() == "edited"
+
+
+def counts(folder):
+    classes = (path for path in folder.rglob("*.kt") if "main" in path.parts)
+    return {
+        path.stem: int(re.search(r"THREADS = (-?\d+)", path.read_text())[1]) for path in classes
+    }
+
+
+def test_all_classes_of_a_gradle_project_get_one_count(tiny, tmp_path):
+    def write(artifact, module, name):
+        output = project / module / "src"
+        return deploykit.handoff(artifact, output, package=f"a.{module}", class_name=name)
+
+    project = tmp_path / "project"
+    outside, earlier = earlier_class(tmp_path / "other/src"), earlier_class(project / "old/src")
+    (project / "settings.gradle").touch()
+    written = write(tuned(tiny, tmp_path / "two", 2), "app", "First")
+    assert any(f"{earlier} is now 2" in note for note in written.notes)
+    assert write(tiny, "library", "Second").threads == 2
+    assert counts(project) == {"Earlier": 2, "First": 2, "Second": 2}
+    write(tuned(tiny, tmp_path / "four", 4), "library", "Second")
+    write(tiny, "app", "First")  # Its new count is no edit of the user's.
+    assert counts(project) == {"Earlier": 4, "First": 4, "Second": 4}
+    assert "THREADS = 1" in outside.read_text()
+
+    earlier.write_text(f"// Mine.\n{earlier.read_text()}")
+    with pytest.raises(deploykit.BadInputError, match=r"Earlier.kt has THREADS = 4") as refusal:
+        write(tmp_path / "two", "app", "Third")
+    assert "Set THREADS = 2" in str(refusal.value)
+    assert counts(project) == {"Earlier": 4, "First": 4, "Second": 4}
+
+
+def test_the_users_own_loading_of_a_module_is_named(tiny, tmp_path):
+    deploykit.handoff(tiny, tmp_path, package="a.b")
+    source = "import org.pytorch.executorch.Module;\nclass Mine { Module m = Module.load(p); }"
+    (tmp_path / "main/java/Mine.java").write_text(source)
+    result = invoke("handoff", tiny, "--package", "a.b", "-o", tmp_path)
+    assert_exits(result, 0, "Mine.java calls Module.load", "Tiny.THREADS")
+
+
+def test_a_32_bit_artifact_is_not_given_the_published_library(tiny, tmp_path):
+    def handed(artifact):
+        written = deploykit.handoff(artifact, tmp_path / "src", package="a.b", class_name="Net")
+        is_published = "org.pytorch:executorch-android" in written.gradle[0]
+        assert is_published == ("executorch-android" in written.class_file.read_text())
+        return is_published, any("no 32-bit code" in note for note in written.notes)
+
+    target = target_file(tmp_path, "my-phone", base="arm32-neon")
+    layer, example = torch.nn.Linear(4, 4), (torch.randn(1, 4),)
+    own = export_module(layer, example, tmp_path / "own", target=target, precision="fp32")
+    target.unlink()
+    assert handed(own) == (False, True)
+    assert handed(tiny) == (True, False)
+    assert handed(EARLIER) == (True, False)
+    assert handed(with_manifest(EARLIER, tmp_path / "shipped", target="redmi-go")) == (False, True)
+    assert handed(with_manifest(EARLIER, tmp_path / "unknown", target="my-phone")) == (True, True)
+
+
+def test_an_artifact_for_timing_only_is_refused(tiny, tmp_path):
+    artifact = with_manifest(tiny, tmp_path / "artifact", {"timing_only": True})
+    result = invoke("handoff", artifact, "--package", "a.b", "-o", tmp_path / "src")
+    assert_exits(result, 2, "for timing only", "--calibration")
+    assert not (tmp_path / "src").exists()
+
+
+def test_what_export_warned_of_reaches_the_app(tiny, tmp_path):
+    texts = ("The data was sparse.", "evaluate() failed")
+    artifact = with_manifest(
+        tiny, tmp_path / "artifact", {"unjudged": texts[1:]}, warnings=texts[:1]
+    )
+    assert_exits(invoke("handoff", artifact, "--package", "a.b", "-o", tmp_path / "src"), 0, *texts)
+    written = deploykit.handoff(artifact, tmp_path / "src", package="a.b")
+    for shown in (" ".join(written.notes), written.class_file.read_text()):
+        assert all(text in shown for text in texts)

@@ -8,14 +8,24 @@ import java.net.Socket
 class Module private constructor(path: String) {
     private val socket = Socket(InetAddress.getLoopbackAddress(), System.getProperty("port").toInt())
     private val replies = socket.getInputStream().bufferedReader()
+    private val pools = HashMap<String, ThreadPool>() // A method keeps the pool of its first call.
+    private val outputs = HashMap<String, Array<EValue>>()
 
     init {
         send(listOf(path))
     }
 
-    fun execute(methodName: String, vararg inputs: EValue): Array<EValue> {
+    /** The pause lets another caller in, as a phone's scheduler could. */
+    fun execute(methodName: String, vararg inputs: EValue) = call(methodName, inputs).also { Thread.sleep(20) }
+
+    @Synchronized
+    private fun call(methodName: String, inputs: Array<out EValue>): Array<EValue> {
+        pools.getOrPut(methodName) { ThreadPool.current }.run()
         send(listOf(methodName, "${inputs.size}") + inputs.map { written(it.toTensor()) })
-        return Array(replies.readLine().toInt()) { EValue.from(parsed(replies.readLine())) }
+        val results = Array(replies.readLine().toInt()) { EValue.from(parsed(replies.readLine())) }
+        // The real outputs are views of the method's memory, so a call overwrites the last one's.
+        outputs.put(methodName, results)?.zip(results) { old, new -> old.toTensor().data = new.toTensor().data }
+        return results
     }
 
     fun destroy() = socket.close()
@@ -54,7 +64,8 @@ class Module private constructor(path: String) {
         const val LOAD_MODE_FILE = 0
 
         fun load(modelPath: String, loadMode: Int, numThreads: Int): Module {
-            require(loadMode == LOAD_MODE_FILE && numThreads > 0)
+            require(loadMode == LOAD_MODE_FILE)
+            ThreadPool.reset(if (numThreads != 0) numThreads else ThreadPool.CORES / 2)
             return Module(modelPath)
         }
     }

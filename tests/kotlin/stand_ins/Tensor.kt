@@ -3,7 +3,7 @@ package org.pytorch.executorch
 
 enum class DType { UINT8, INT8, INT32, INT64, HALF, FLOAT, DOUBLE }
 
-class Tensor private constructor(private val type: DType, private val data: Any, private val sizes: LongArray) {
+class Tensor private constructor(private val type: DType, internal var data: Any, private val sizes: LongArray) {
     fun dtype() = type
     fun shape() = sizes.copyOf()
 
