@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from deploykit.backends.xnnpack.program import takes_and_returns_row_major
 from deploykit.backends.xnnpack.weight_names import with_own_names
 from deploykit.formats.artifact import Artifact, load_artifact
 from deploykit.formats.manifest import Manifest
@@ -113,6 +114,12 @@ def _require_java_api(artifact: Artifact) -> None:
         raise BadInputError(
             f"{artifact.folder} is for {artifact.backend.title}, and the class is for ExecuTorch.",
             "Export the model without --backend, or load model.ptl with LiteModuleLoader.",
+        )
+    if not takes_and_returns_row_major(artifact.program):
+        raise BadInputError(
+            f"{artifact.program} has a channels-last input or output, and ExecuTorch's Java API "
+            "takes every tensor for row-major, so the results would be wrong.",
+            "Export the model again without the stock flow's recipe.",
         )
     if manifest.shares_state:
         raise BadInputError(

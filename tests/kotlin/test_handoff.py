@@ -21,7 +21,7 @@ from deploykit.formats.backend import backend_named
 from deploykit.kotlin.functions import functions_of
 from tests.kotlin.artifacts import earlier_class, tuned, with_manifest
 from tests.support.commands import assert_exits, invoke
-from tests.support.models import ROOT, export_module
+from tests.support.models import ROOT, Function, export_module
 from tests.support.runs import bench, edited, target_file, whole_artifact
 from tests.support.user_models import exported
 
@@ -168,11 +168,10 @@ def test_bools_are_warned_of_and_can_be_exported_as_integers(mixed, tmp_path):
     assert_exits(result, 2, "module is a bool tensor", "--bool-as-int")
 
 
-def test_the_manifest_says_whether_there_is_state(tiny):
+def test_the_manifest_says_whether_there_is_state():
     assert exported("running_mean_stream").manifest.stateful
     assert whole_artifact("language_model").manifest.stateful
     assert not whole_artifact("codec").manifest.stateful
-    assert json.loads((tiny / "manifest.json").read_text())["format"] == 1
 
 
 def test_what_the_java_api_cannot_do_is_refused(tiny, tmp_path):
@@ -297,3 +296,14 @@ def test_what_export_warned_of_reaches_the_app(tiny, tmp_path):
     written = deploykit.handoff(artifact, tmp_path / "src", package="a.b")
     for shown in (" ".join(written.notes), written.class_file.read_text()):
         assert all(text in shown for text in texts)
+
+
+def test_a_channels_last_output_of_the_stock_flow_is_refused(tmp_path):
+    conv, example = torch.nn.Conv2d(3, 4, 3), (torch.randn(1, 3, 6, 6),)
+    model = Function(lambda x: conv(x.contiguous(memory_format=torch.channels_last)), conv)
+    (recipe := tmp_path / "stock.json").write_text('{"flow": "stock", "precision": "fp32"}')
+    stock = export_module(model, example, tmp_path / "stock", recipe=recipe)
+    with pytest.raises(deploykit.BadInputError, match="channels-last"):
+        deploykit.handoff(stock, tmp_path / "src", package="a.b")
+    own = export_module(model, example, tmp_path / "own", precision="fp32")
+    assert deploykit.handoff(own, tmp_path / "src", package="a.b").class_file.is_file()

@@ -60,6 +60,16 @@ def read_method(path: Path, name: str = "forward") -> Method:
         return _read_method(program, name, path)
 
 
+def takes_and_returns_row_major(path: Path) -> bool:
+    with open_program(path) as program:
+        for plan in program.root.execution_plan:
+            values = plan.values
+            outer = (values[index] for index in (*plan.inputs, *plan.outputs))
+            if not all(_is_row_major(value.val) for value in outer if value.val_type == "Tensor"):
+                return False
+    return True
+
+
 def dtype_of(tensor: Table) -> str:
     return _DTYPES.get(tensor.scalar_type) or str(tensor.scalar_type).lower()
 
@@ -109,11 +119,16 @@ def _is_state(tensor: Table) -> bool:
     return bool(tensor.data_buffer_idx) and tensor.has("allocation_info")
 
 
+def _is_row_major(tensor: Table) -> bool:
+    order = tensor.bytes_of("dim_order")
+    return order == bytes(sorted(order))
+
+
 def _features(plan: Table) -> Iterator[str]:
     for tensor in (value.val for value in plan.values if value.val_type == "Tensor"):
         if tensor.scalar_type not in _DTYPES:
             yield f"{dtype_of(tensor)} tensors"
-        if (order := tensor.bytes_of("dim_order")) != bytes(sorted(order)):
+        if not _is_row_major(tensor):
             yield "channels-last tensors"
     kinds = {step.instr_args_type for chain in plan.chains for step in chain.instructions}
     if kinds - {"KernelCall", "DelegateCall"}:
