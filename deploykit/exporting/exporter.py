@@ -25,7 +25,6 @@ from deploykit.exporting.warnings import (
     ExportWarning,
     export_warnings,
     metric_warnings,
-    without_folders,
 )
 from deploykit.formats.artifact import Artifact, write_artifact
 from deploykit.formats.backend import backend_named
@@ -55,7 +54,7 @@ from deploykit.frontend.user_code import DATA_SEED, seeded
 from deploykit.graph.quantized import is_quantized
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError, VerificationError
-from deploykit.support.files import combined_digest, scratch_dir, write_atomically
+from deploykit.support.files import combined_digest, scratch_dir, without_folders, write_atomically
 from deploykit.support.host_cpu import host_cpu_class
 from deploykit.support.progress import log, noting_warnings, step
 from deploykit.support.tensors import TensorSpec

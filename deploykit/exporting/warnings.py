@@ -1,6 +1,5 @@
 """What a user should know about an artifact that has passed its floors."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -55,11 +54,6 @@ def _without_data(manifest: Manifest, *, is_provided: bool) -> ExportWarning:
         f"input{slower}. {_GIVE_DATA}",
         ON_NO_DATA if manifest.formats - {NumberFormat.FP32} else None,
     )
-
-
-def without_folders(message: str) -> str:
-    """Shortens each absolute path to its last part, as the folders may hold the user's name."""
-    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
 
 
 def metric_warnings(metrics: Mapping[str, TaskMetric]) -> Iterator[ExportWarning]:

@@ -18,6 +18,7 @@ from deploykit.kotlin.library import TEST_LIBRARIES, library_for
 from deploykit.kotlin.samples import sample_calls
 from deploykit.kotlin.threads import app_threads, spread_threads
 from deploykit.support.errors import BadInputError
+from deploykit.support.files import without_folders
 from deploykit.support.generated import write_generated
 
 
@@ -87,10 +88,9 @@ def handoff(
 
 
 def _caveats(manifest: Manifest) -> list[str]:
-    return [
-        *(f"Its accuracy was not judged: {clause}." for clause in manifest.verification.unjudged),
-        *(f"Export warned: {warning}" for warning in manifest.warnings),
-    ]
+    texts = [f"Its accuracy was not judged: {each}." for each in manifest.verification.unjudged]
+    texts += [f"Export warned: {warning}" for warning in manifest.warnings]
+    return list(map(without_folders, texts))  # Earlier releases left paths in their warnings.
 
 
 def _require_verified(artifact: Artifact) -> None:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -108,3 +109,8 @@ def scratch_dir() -> Iterator[Path]:
 
 def sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
+
+
+def without_folders(message: str) -> str:
+    """Shortens each absolute path to its last part, as the folders may hold the user's name."""
+    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)

@@ -289,13 +289,14 @@ def test_an_artifact_for_timing_only_is_refused(tiny, tmp_path):
 
 def test_what_export_warned_of_reaches_the_app(tiny, tmp_path):
     texts = ("The data was sparse.", "evaluate() failed")
+    warnings = [texts[0], "It could not read /home/jane/a.npy."]
     artifact = with_manifest(
-        tiny, tmp_path / "artifact", {"unjudged": texts[1:]}, warnings=texts[:1]
+        tiny, tmp_path / "artifact", {"unjudged": texts[1:]}, warnings=warnings
     )
     assert_exits(invoke("handoff", artifact, "--package", "a.b", "-o", tmp_path / "src"), 0, *texts)
     written = deploykit.handoff(artifact, tmp_path / "src", package="a.b")
     for shown in (" ".join(written.notes), written.class_file.read_text()):
-        assert all(text in shown for text in texts)
+        assert all(text in shown for text in (*texts, "could not read a.npy"))
 
 
 def test_a_channels_last_output_of_the_stock_flow_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import deploykit
 from deploykit import BadInputError, ExportOptions
-from deploykit.exporting.warnings import without_folders
+from deploykit.support.files import without_folders
 from deploykit.support.progress import noting_warnings
 from tests.model.test_media import RAW, read, samples_of, save
 from tests.support import whole_models
