@@ -15,7 +15,7 @@ from deploykit.formats.workload import WORKLOAD_FILE, CallArrays, array_name, na
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
-from deploykit.support.files import sha256_of, sibling
+from deploykit.support.files import remove_partials, sha256_of, sibling
 from deploykit.support.outputs import OUTPUT_REMEDY, remove_files, require_output_folder, writing_to
 from deploykit.support.selections import aligned
 from deploykit.support.tensors import Array, read_arrays, read_input_arrays
@@ -96,7 +96,7 @@ def stored_inputs(folder: Path) -> list[Array]:
 
 
 def own_files(folder: Path) -> list[str]:
-    """The files that the folder's manifest accounts for. Any others are the user's."""
+    """The manifest, and then the files that it accounts for. Any others are the user's."""
     try:
         manifest = read_document(folder / MANIFEST, Manifest, "")
     except BadInputError:
@@ -108,6 +108,18 @@ def own_files(folder: Path) -> list[str]:
     with suppress(BadInputError):
         names += [RECIPE] if read_document(folder / RECIPE, Recipe, "").is_complete else []
     return names
+
+
+def remove_artifact(folder: Path) -> None:
+    """Deletes its own files, and the folder if that is then empty.
+
+    The manifest goes last, so that what an interruption leaves is still known to be ours.
+    """
+    remove_partials(folder)
+    names = own_files(folder)
+    remove_files(folder, [*names[1:], *names[:1]])
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def require_artifact_folder(folder: Path) -> None:
@@ -133,9 +145,8 @@ def write_artifact(
         contents[WORKLOAD_FILE] = archive.getvalue()
     if recipe:
         contents[RECIPE] = recipe.to_json().encode()
-    # The manifest goes first and the program last. Wherever this is interrupted, every file is
-    # accounted for, and a mix of old and new files fails the check of the program's SHA-256.
-    contents[backend_named(manifest.backend).program_file] = program
+    program_file = backend_named(manifest.backend).program_file
+    contents[program_file] = program
     require_artifact_folder(folder)
     with writing_to(folder):
         earlier = own_files(folder)
@@ -144,7 +155,7 @@ def write_artifact(
             del contents[RECIPE]  # The user wrote it, and it is the one that was replayed.
         elif foreign:
             raise BadInputError(f"{folder} already holds your {foreign[0]}.", OUTPUT_REMEDY)
-        staged = {name: sibling(folder / name, "partial") for name in contents}
+        staged = {name: sibling(folder / name) for name in contents}
         try:
             for name, content in contents.items():
                 with staged[name].open("wb") as file:
@@ -152,7 +163,9 @@ def write_artifact(
                         file.write(content)
                     else:
                         np.save(file, np.asarray(content, order="C"))
-            remove_files(folder, set(earlier) - set(contents))
+            # The old program goes first and the new one comes last, so a mix of old and new files
+            # never loads. The new manifest comes first, so every file is always accounted for.
+            remove_files(folder, [program_file, *(it for it in earlier if it not in contents)])
             for name, path in staged.items():
                 path.replace(folder / name)
         finally:

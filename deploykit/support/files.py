@@ -1,6 +1,5 @@
 """Where deploykit keeps things, and how it writes them so that none is ever half there."""
 
-import glob
 import hashlib
 import os
 import re
@@ -8,7 +7,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,6 +16,7 @@ from platformdirs import user_cache_path
 from deploykit.support.progress import step
 
 _SILENT_WAIT_S = 1.0
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # The names that `sibling` gives.
 
 
 def cache_dir() -> Path:
@@ -48,11 +48,17 @@ def folder_digest(folder: Path, pattern: str = "*") -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Also clears what a killed process left half written of the same file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = sibling(path, "partial")
+    remove_partials(path.parent, path.name)
+    partial = sibling(path)
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
+        while True:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            # Another writer of this file may have just cleared it, which each does only once.
+            with suppress(FileNotFoundError):
+                partial.replace(path)
+                return
     finally:
         partial.unlink(missing_ok=True)
 
@@ -63,8 +69,7 @@ def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(Path(f"{folder}.lock"), "another process's build"):
         if not folder.is_dir():
-            for abandoned in folder.parent.glob(f".{glob.escape(folder.name)}.*.partial"):
-                shutil.rmtree(abandoned, ignore_errors=True)  # Its builder was killed.
+            remove_partials(folder.parent, folder.name)
             with replacing_folder(folder) as staging:
                 build(staging)
     return folder
@@ -89,7 +94,7 @@ def locked(file: Path, awaited: str) -> Iterator[None]:
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `folder` only if the block succeeds."""
     folder = folder.resolve()
-    staging, old = sibling(folder, "partial"), sibling(folder, "old")
+    staging, old = sibling(folder), sibling(folder)
     staging.mkdir(parents=True)
     try:
         yield staging
@@ -107,10 +112,21 @@ def scratch_dir() -> Iterator[Path]:
         yield Path(folder)
 
 
-def sibling(path: Path, purpose: str) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
-
-
 def without_folders(message: str) -> str:
     """Shortens each absolute path to its last part, as the folders may hold the user's name."""
     return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\:'\"\n]+(?<! )[/\\])+", "", message)
+
+
+def sibling(path: Path) -> Path:
+    """A hidden place beside `path`, for what is still being written or being deleted."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Deletes the siblings that killed processes left in a folder, or only those of one name."""
+    for path in folder.glob(".*.partial"):
+        if (match := _PARTIAL.fullmatch(path.name)) and name in (None, match[1]):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)

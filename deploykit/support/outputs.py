@@ -1,18 +1,14 @@
 """Guards the folders that users name with -o, which may hold their own files too."""
 
 import os
-import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from deploykit.support.errors import BadInputError
-from deploykit.support.files import cache_dir, combined_digest, locked
+from deploykit.support.files import cache_dir, combined_digest, locked, remove_partials
 
 OUTPUT_REMEDY = "Choose a new or empty folder with -o."
-# files.sibling gives this name to what it is still writing.
-_UNFINISHED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 
 
 def require_output_folder(folder: Path, is_own: Callable[[Path], bool]) -> None:
@@ -36,12 +32,9 @@ def writing_to(folder: Path, *subfolders: str) -> Iterator[None]:
     lock.parent.mkdir(exist_ok=True)
     with locked(lock, f"another process that writes {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        inside = [path for name in ("", *subfolders) for path in (folder / name).glob(".*.partial")]
-        for path in (*inside, *folder.parent.glob(".*.partial")):
-            if (match := _UNFINISHED.fullmatch(path.name)) and (
-                path in inside or match[1] == folder.name
-            ):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        remove_partials(folder.parent, folder.name)
+        for name in ("", *subfolders):
+            remove_partials(folder / name)
         yield
 
 
@@ -49,6 +42,6 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
     """Removes these files, and then the folders on their way that they leave empty."""
     for name in names:
         (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            for parent in Path(name).parents[:-1]:
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):
                 (folder / parent).rmdir()

@@ -31,12 +31,18 @@ def init(folder: Path | str = ".", *, ci: bool = False) -> Initialized:
     kept += [folder / name for name in names if (folder / name).exists()]
     written = [folder / name for name in names if folder / name not in kept]
     # CI gets the releases that are installed here, so that it exports the same programs.
-    versions = usable_versions()
+    versions, model = usable_versions(), folder / MODEL_FILE
+    # The budgets were chosen for the starting model, which an interrupted `init` may have left.
+    is_starter = not model.exists() or (
+        model.is_file() and model.read_bytes() == _starter(model).encode()
+    )
     for path in written:
-        text = (_STARTERS / f"{path.name}.in").read_text("utf-8")
+        text = _starter(path)
         for name, version in versions.items():
             text = text.replace(f"@{name}@", version.partition("+")[0])
-        if folder / MODEL_FILE in kept:  # The budgets were chosen for the starting model.
-            text = re.sub(r"(?m)^budgets\.", "# budgets.", text)
-        write_atomically(path, text)
+        write_atomically(path, text if is_starter else re.sub(r"(?m)^budgets\.", r"# \g<0>", text))
     return Initialized(tuple(written), tuple(kept))
+
+
+def _starter(path: Path) -> str:
+    return (_STARTERS / f"{path.name}.in").read_text("utf-8")

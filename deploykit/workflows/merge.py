@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from deploykit.bench.recorder import recording
+from deploykit.bench.recorder import UNFINISHED_MERGE, is_mark, recording, require_places
 from deploykit.formats.options import one_or_many
 from deploykit.formats.results import (
     Row,
@@ -31,21 +31,34 @@ def merge(runs: Sequence[RunLike], output: Path | str, *, strict: bool = False) 
         for run in loaded
         for row in run.rows
         if (row.whole_name, row.target) not in run.other_shards
+        # The output may be among the runs, with the mark of this same merge that was killed.
+        and not (_is_unfinished_merge(row) and run.folder.resolve() == folder.resolve())
     ]
     rivals: dict[tuple[str, str], list[Row]] = {}
     for _, row in found:
         rivals.setdefault((row.whole_name, row.target), []).append(row)
     elsewhere = {pair for run in loaded for pair in run.other_shards}
     elsewhere -= set(rivals)
-    with recording(folder, REPORT_FILES) as recorder:
+    kept = [
+        (run, row)
+        for run, row in found
+        if not any(_supersedes(rival, row) for rival in rivals[row.whole_name, row.target])
+    ]
+    for run, row in kept:
+        require_places(run, [row])
+    with recording(folder, REPORT_FILES, UNFINISHED_MERGE) as recorder:
+        recorder.write()
         recorder.strict = strict or any(run.strict for run in loaded)
         recorder.dropped = sorted({label for run in loaded for label in run.dropped})
         recorder.other_shards = sorted(elsewhere)
-        for run, row in found:
-            if not any(_supersedes(rival, row) for rival in rivals[row.whole_name, row.target]):
-                recorder.adopt(row.model_dump_json(), run, [row])
+        for run, row in kept:
+            recorder.adopt(row.model_dump_json(), run, [row])
         recorder.rows["missing"] = list(_missing(loaded, sorted(elsewhere)))
         return write_reports(recorder.finish())
+
+
+def _is_unfinished_merge(row: Row) -> bool:
+    return is_mark(row) and row.name == UNFINISHED_MERGE
 
 
 def _supersedes(new: Row, old: Row) -> bool:

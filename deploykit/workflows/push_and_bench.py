@@ -1,6 +1,6 @@
 """`deploykit push-and-bench`: export what needs it, measure everything, write the run folder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -8,18 +8,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from deploykit.bench.recorder import Recorder, recording
+from deploykit.bench.recorder import Recorder, is_mark, recording
 from deploykit.bench.scheduler import Task, run_tasks
 from deploykit.devices.pools.api import open_pool
 from deploykit.devices.pools.stations import assign
 from deploykit.devices.virtual.machine import VIRTUAL
 from deploykit.formats.options import BenchOptions, ExportOptions, one_or_many
-from deploykit.formats.results import RESULTS, Row, Run, RunLike, load_run, missing_row
+from deploykit.formats.results import RESULTS, Row, Run, RunLike, load_run
 from deploykit.formats.target import DEFAULT_TARGET, Target, TargetLike, list_targets
 from deploykit.reports.api import REPORT_FILES, require_run_folder, write_reports
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import scratch_dir
-from deploykit.support.outputs import remove_files
 from deploykit.support.progress import log
 from deploykit.workflows.models import ModelRequest, open_models, row_names
 from deploykit.workflows.project import ModelLike, open_project, own_target
@@ -95,30 +94,38 @@ def push_and_bench(
     replaces_baseline = bool(folder and old and folder.resolve() == old.folder.resolve())
 
     with ExitStack() as stack:
-        places: Places = []
-        if pool:
-            source = open_pool(pool, config.pools, chosen, options.wait_s, stack)
-            places = [(source, target) for target in chosen]
-        elif chosen or not shard:
-            assigned = assign(devices, chosen, stack, spare_devices=bool(shard))
-            places = [
-                (station, each if chosen else own_target(each.name, [each, *known]))
-                for station, each in assigned
-            ]
-        wanted = hardware or [target for _, target in places]
-        if not any(request.serves(each) for request in requests for each in wanted):
-            raise BadInputError(
-                f"No model is meant for {', '.join(target.name for _, target in places)}.",
-                "Name one of the models' `targets`, or add this one to them.",
-            )
-        with _outdated_on_failure(None if replaces_baseline else folder):
+        last = None  # The recorder of a folder that holds a run already.
+        if folder and (folder / RESULTS).exists():
+            last = stack.enter_context(recording(folder, REPORT_FILES))
+            old = last.earlier if replaces_baseline else old  # It may have changed meanwhile.
+        restore = last.outdate() if last else lambda: None
+        with _restoring_after_a_mistake(restore):
+            places: Places = []
+            if pool:
+                source = open_pool(pool, config.pools, chosen, options.wait_s, stack)
+                places = [(source, target) for target in chosen]
+            elif chosen or not shard:
+                assigned = assign(devices, chosen, stack, spare_devices=bool(shard))
+                places = [
+                    (station, each if chosen else own_target(each.name, [each, *known]))
+                    for station, each in assigned
+                ]
+            wanted = hardware or [target for _, target in places]
+            if not any(request.serves(each) for request in requests for each in wanted):
+                raise BadInputError(
+                    f"No model is meant for {', '.join(target.name for _, target in places)}.",
+                    "Name one of the models' `targets`, or add this one to them.",
+                )
             tasks = plan_tasks(requests, places, options, stack.enter_context(scratch_dir()))
-        tasks, dropped = with_baselines(tasks, old) if old else (tasks, [])
+            tasks, dropped = with_baselines(tasks, old) if old else (tasks, [])
         tasks = list(map(with_counting_thread, tasks))
 
-        earlier = load_run(folder) if resume and folder and (folder / RESULTS).exists() else None
-        written = _new_run_folder(folder) if replaces_baseline or not folder else folder
-        recorder = stack.enter_context(recording(written, REPORT_FILES))
+        if last and not replaces_baseline:
+            recorder = last
+        else:
+            written = _new_run_folder(folder) if replaces_baseline or not folder else folder
+            recorder = stack.enter_context(recording(written, REPORT_FILES))
+        earlier = (last or recorder).earlier if resume else None
         recorder.strict = strict or config.strict or bool(earlier and earlier.strict)
         recorder.dropped = dropped
         recorder.other_shards = [
@@ -131,9 +138,15 @@ def push_and_bench(
             _begin(recorder, tasks, unreachable_rows(requests, places, options), earlier), recorder
         )
         run = recorder.finish()
-        return write_reports(
-            _as_new_baseline(run, recorder, folder) if replaces_baseline and folder else run
-        )
+        if last and replaces_baseline:
+            if run.exit_code or run.unjudged:
+                message = "%s stays the baseline, as this run has not passed. It is in %s."
+                log.warning(message, folder, run.folder)
+                restore()
+            else:
+                run = _as_new_baseline(run, last)
+                recorder.discard()
+        return write_reports(run)
 
 
 def _begin(
@@ -167,41 +180,30 @@ def _begin(
 
 
 @contextmanager
-def _outdated_on_failure(folder: Path | None) -> Iterator[None]:
-    """If exporting fails or is interrupted, an earlier run in the folder must not pass for this
-    one. It keeps its rows. Bad input changes nothing."""
+def _restoring_after_a_mistake(restore: Callable[[], None]) -> Iterator[None]:
+    """A command that is refused leaves the folder as it was, and one that fails does not.
+
+    Bad input that another error has caused, such as one in the model's code, is a failure.
+    """
     try:
         yield
-    except BadInputError:
-        raise
-    except BaseException:
-        if folder and (folder / RESULTS).exists():
-            earlier, error = load_run(folder), "A later run ended before measuring.\nRun it again."
-            with recording(folder, REPORT_FILES) as recorder:
-                recorder.strict, recorder.other_shards = earlier.strict, earlier.other_shards
-                recorder.record_rows("rows", [*earlier.rows, missing_row("the export", error)])
+    except BadInputError as error:
+        if error.__cause__ is None:
+            restore()
         raise
 
 
-def _as_new_baseline(run: Run, recorder: Recorder, folder: Path) -> Run:
-    """With --baseline X -o X, only a run that has passed in full takes the baseline's place."""
-    if run.exit_code or run.unjudged:
-        log.warning(
-            "%s stays the baseline, as this run has not passed. It is in %s.", folder, run.folder
-        )
-        return run
-    with recording(folder, REPORT_FILES) as lasting:
-        # The baseline keeps the targets that this run left alone.
-        measured, old = {row.target for row in run.rows}, load_run(folder)
-        lasting.adopt("others", old, [row for row in old.rows if row.target not in measured])
-        lasting.adopt("rows", run, run.rows)
-        present = {(row.whole_name, row.target) for rows in lasting.rows.values() for row in rows}
-        lasting.strict = run.strict
-        lasting.other_shards = [pair for pair in run.other_shards if pair not in present]
-        moved = lasting.finish()
-    recorder.remove({place for row in run.rows for place in row.places})
-    remove_files(run.folder.parent, [f"{run.folder.name}/{RESULTS}"])
-    return moved
+def _as_new_baseline(run: Run, lasting: Recorder) -> Run:
+    """With --baseline X -o X, puts a run that has passed in the baseline's place."""
+    # The baseline keeps the targets that this run left alone.
+    measured, old = {row.target for row in run.rows}, lasting.earlier
+    others = [row for row in old.rows if row.target not in measured and not is_mark(row)]
+    lasting.adopt("others", old, others)
+    lasting.adopt("rows", run, run.rows)
+    present = {(row.whole_name, row.target) for row in (*others, *run.rows)}
+    lasting.strict, lasting.dropped = run.strict, ()
+    lasting.other_shards = [pair for pair in run.other_shards if pair not in present]
+    return lasting.finish()
 
 
 def _changes(inputs: Any, sizes: Mapping[str, Any] | None, method: str | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from deploykit.bench.scheduler import Task
 from deploykit.bench.subject import Subject
 from deploykit.bench.verdicts import judged, with_threshold
 from deploykit.formats.options import BenchOptions
-from deploykit.formats.results import NO_DEVICE, Row, Run, Verdict
+from deploykit.formats.results import NO_DEVICE, Row, Run, Status, Verdict
 from deploykit.support.progress import log
 
 
@@ -25,7 +25,7 @@ def finished_rows(subject: Subject, task: Task, earlier: Run) -> list[Row]:
                     "%s failed a gate that is not asked for now, so its failure stays.",
                     lost[0].label,
                 )
-                kept += rows
+                kept += [row for row in rows if row.status is not Status.INCOMPLETE]
                 continue
             if not rows or not all(_is_enough(row, each, task.options) for row in rows):
                 return []

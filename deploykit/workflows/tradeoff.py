@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
 
 from deploykit.bench.session import Session
 from deploykit.bench.subject import artifact_subject, load_subject
@@ -14,7 +16,7 @@ from deploykit.devices.pools.stations import assign
 from deploykit.devices.runner.api import build_runner
 from deploykit.exporting.api import open_exporter
 from deploykit.exporting.ladder import Rung, distinct_plans
-from deploykit.formats.artifact import Artifact, own_files
+from deploykit.formats.artifact import Artifact, own_files, remove_artifact, require_artifact_folder
 from deploykit.formats.options import DEFAULT_STEP_DB, BenchOptions, ExportOptions
 from deploykit.formats.recipe import Recipe, as_tuned
 from deploykit.formats.source import ModelSource
@@ -28,7 +30,7 @@ from deploykit.formats.tradeoff import (
 )
 from deploykit.reports.html import is_own_page
 from deploykit.reports.tradeoff import render_tradeoff_page
-from deploykit.support.documents import read_document
+from deploykit.support.documents import Record, read_document
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import write_atomically
 from deploykit.support.outputs import OUTPUT_REMEDY, remove_files, require_output_folder, writing_to
@@ -38,6 +40,13 @@ if TYPE_CHECKING:
     from deploykit.exporting.exporter import Exporter
 
 _SMALLEST_STEP_DB = 0.5
+# While there is no tradeoff.json, this file says which folders are ours to replace or remove.
+_UNFINISHED = ".deploykit-unfinished-plans.json"
+
+
+class _Plans(Record):
+    format: Literal[1] = 1
+    names: tuple[Annotated[str, Field(pattern=r"^plan-\d+$")], ...]
 
 
 def tradeoff(
@@ -78,15 +87,17 @@ def tradeoff(
             bundle.require_job(source.name, artifact_subject(artifact).job())
             return artifact
 
-        artifacts = _publish(exporter, distinct_plans(start, build, step_db), folder, threads)
+        rungs = distinct_plans(start, build, step_db)
+        stack.enter_context(writing_to(folder))
+        artifacts = _publish(exporter, rungs, folder, threads)
         with step(f"Measuring {len(artifacts)} plan(s) on {station.id}"):
             points = _measure(session, artifacts, threads)
-    limit = artifacts[0].manifest.cheaper_plan_problem
-    result = Tradeoff(folder, source.name, points, options.max_drop, limit)
-    _require_own_folder(folder)
-    with writing_to(folder):
+        limit = artifacts[0].manifest.cheaper_plan_problem
+        result = Tradeoff(folder, source.name, points, options.max_drop, limit)
+        _require_own_folder(folder)
         write_atomically(folder / TRADEOFF, TradeoffRecord(points=points).model_dump_json(indent=2))
         write_atomically(folder / TRADEOFF_PAGE, render_tradeoff_page(result))
+        remove_files(folder, [_UNFINISHED])
     return result
 
 
@@ -113,14 +124,31 @@ def _thread_count(asked: Sequence[int], *, emulated: bool) -> int:
 
 
 def _require_own_folder(folder: Path) -> None:
-    """A run that was interrupted has left only its plans."""
-    require_output_folder(folder, lambda _: bool(own_files(folder / "plan-1") or _listed(folder)))
+    require_output_folder(folder, _holds_plans)
     for name, is_own in (
         (TRADEOFF, bool(_listed(folder))),
         (TRADEOFF_PAGE, is_own_page(folder / TRADEOFF_PAGE)),
     ):
         if (folder / name).exists() and not is_own:
             raise BadInputError(f"{folder} already holds your {name}.", OUTPUT_REMEDY)
+
+
+def _holds_plans(folder: Path) -> bool:
+    """A run that was interrupted has left only its plans, and their folders may still be empty."""
+    if _listed(folder) or _unfinished(folder) or own_files(folder / "plan-1"):
+        return True
+    return all(
+        path.is_dir() and path.match("plan-[0-9]*") and not any(path.glob("[!.]*"))
+        for path in folder.glob("[!.]*")
+    )
+
+
+def _unfinished(folder: Path) -> list[str]:
+    """The plans that an interrupted run was writing or removing."""
+    try:
+        return list(read_document(folder / _UNFINISHED, _Plans, "").names)
+    except BadInputError:
+        return []
 
 
 def _listed(folder: Path) -> list[str]:
@@ -137,10 +165,13 @@ def _publish(
     """An earlier run's figures go first, so that they never describe other programs."""
     names = [f"plan-{number}" for number in range(1, len(rungs) + 1)]
     _require_own_folder(folder)
-    with writing_to(folder):
-        for name in set(_listed(folder)) - set(names):
-            remove_files(folder, [f"{name}/{file}" for file in own_files(folder / name)])
-        remove_files(folder, [TRADEOFF, TRADEOFF_PAGE])
+    for name in names:
+        require_artifact_folder(folder / name)
+    surplus = sorted({*_listed(folder), *_unfinished(folder)} - set(names))
+    write_atomically(folder / _UNFINISHED, _Plans(names=(*names, *surplus)).model_dump_json())
+    remove_files(folder, [TRADEOFF_PAGE, TRADEOFF])
+    for name in surplus:
+        remove_artifact(folder / name)
     artifacts = []
     for name, (recipe, found) in zip(names, rungs, strict=True):
         kept = recipe.tuned_for(exporter.options, exporter.target.name, threads)

@@ -20,6 +20,7 @@ from deploykit.graph.memo import NodeMemo
 from deploykit.reports.tradeoff import render_tradeoff, render_tradeoff_page
 from deploykit.support.errors import RunnerError
 from tests.support.commands import assert_exits, invoke
+from tests.support.kills import contents, each_kill, states_of
 from tests.support.models import write_model
 
 METRIC = "<b>error</b>[red]"
@@ -115,6 +116,28 @@ def test_max_drop_names_a_plan_and_a_second_run_replaces_only_its_own_files(made
     assert [point["name"] for point in listed] == ["plan-1", "plan-2"]
     assert [file.name for file in (folder / points[-1].name).iterdir()] == ["notes.txt"]
     assert replace(made.result, max_drop=0, points=points[:1]).exit_code == 1
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_kill_at_any_moment_does_not_block_the_rerun(is_first, made, tmp_path):
+    folder = tmp_path / "out"
+    if not is_first:
+        shutil.copytree(made.result.folder, folder)
+
+    def run():
+        settings = {"options": made.options, "bench_options": BRIEFLY, "step_db": 80}
+        deploykit.tradeoff(made.model, folder, device="host", **settings)
+        return sorted(contents(folder))
+
+    with states_of(folder) as states:
+        finished = run()
+    assert [name for name in finished if "/" not in name] == [
+        *("plan-1", "plan-2", "tradeoff.html", "tradeoff.json")
+    ]
+    # A rerun takes a second, so only some of the states that differ in their visible files get one.
+    distinct = {frozenset(name for name in it if "/." not in name): it for it in states}
+    for _ in each_kill(folder, list(distinct.values())[1::3]):
+        assert run() == finished
 
 
 def test_a_plan_that_fails_on_the_device_keeps_its_row_and_fails_the_command(

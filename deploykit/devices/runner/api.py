@@ -4,9 +4,10 @@ import platform
 import shutil
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
-from deploykit.devices.runner.bundle import BUNDLE, Bundle, read_bundle, verify
+from deploykit.devices.runner.bundle import BUNDLE, Bundle, BundleManifest, read_bundle, verify
 from deploykit.devices.runner.compile import build_bundle
 from deploykit.devices.runner.compilers import COMPILERS
 from deploykit.devices.runner.sdk import debian_sdk, engine_sdk, prefix_sdk
@@ -26,6 +27,7 @@ from deploykit.support.files import (
     replacing_folder,
     scratch_dir,
     shipped_dir,
+    write_atomically,
 )
 from deploykit.support.progress import step
 from deploykit.support.tools import find_tool
@@ -142,12 +144,22 @@ def export_runner(
 ) -> Path:
     if abi == "host":
         raise BadInputError("The host's runner suits only this computer.", "Name an ARM --abi.")
-    bundle, path = build_runner(abi, backend), Path(output)
-    if path.exists() and not zipfile.is_zipfile(path):
+    if (path := Path(output)).exists() and not _is_packed_bundle(path):
         raise BadInputError(f"{path} exists, and is no bundle.", "Name a new .zip file with -o.")
+    bundle = build_runner(abi, backend)
     with scratch_dir() as scratch:
-        shutil.move(shutil.make_archive(str(scratch / "bundle"), "zip", bundle.folder), path)
+        packed = Path(shutil.make_archive(str(scratch / "bundle"), "zip", bundle.folder))
+        write_atomically(path, packed.read_bytes())
     return path
+
+
+def _is_packed_bundle(path: Path) -> bool:
+    with (
+        suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
+        zipfile.ZipFile(path) as zipped,
+    ):
+        return bool(BundleManifest.model_validate_json(zipped.read(BUNDLE)))
+    return False
 
 
 def import_runner(archive: Path | str) -> Bundle:
