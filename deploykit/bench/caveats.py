@@ -5,8 +5,10 @@ from typing import Any
 
 from deploykit.bench import statistics
 from deploykit.bench.samples import Round
+from deploykit.bench.throttling import LOWERED_LIMIT
 from deploykit.devices.preparation import Preparation
 from deploykit.devices.runner.protocol import Job
+from deploykit.devices.sensors import Sensor, frequency_sensors
 from deploykit.formats.results import Caveat, Conditions, Doubt
 
 _LOW_BATTERY_PERCENT, _BUSY_CORES, _DRIFT = 25, 0.5, 0.05
@@ -36,14 +38,36 @@ def caveats(
     preparation: Preparation,
     *,
     emulated: bool,
+    unheld: str | None = None,
 ) -> tuple[Caveat, ...]:
+    """`unheld` is from `unheld_clocks`."""
     found = list(_doubts(rounds, tuple(job.cores), conditions, emulated))
     if not emulated:
         found += _power_doubts(rounds, conditions, preparation)
+        if unheld:
+            found.append(
+                (Doubt.NOT_FIXED, f"The clocks did not stay {preparation.clocks}: {unheld}.")
+            )
         if job.threads > 1 and not any(done.measurement.android_spin for done in rounds):
             message = "This runner's idle threads do not spin as an app's do, which skews CPU time."
             found.append((Doubt.THREAD_POOL, message))
     return tuple(Caveat(kind=kind, message=text, remedy=_REMEDIES[kind]) for kind, text in found)
+
+
+def unheld_clocks(
+    rounds: Sequence[Round], sensors: Sequence[Sensor], job: Job, preparation: Preparation
+) -> str | None:
+    """What shows that clocks which were fixed or locked did not stay so in these rounds."""
+    if preparation.clocks not in ("fixed", "locked"):
+        return None
+    samples = [sample for done in rounds for sample in done.measurement.samples]
+    for core, index in frequency_sensors(sensors, job.cores).items():
+        seen = [khz for sample in samples for khz in sample.sensors[index : index + 1] if khz]
+        if seen and core not in preparation.held_cores:
+            return f"core {core} was parked when they were set, and woke later"
+        if seen and min(seen) < LOWERED_LIMIT * max(seen):
+            return f"core {core} ran at {min(seen) // 1000} to {max(seen) // 1000} MHz"
+    return "a limit fell" if any("frequency limit" in done.signs for done in rounds) else None
 
 
 def worst_conditions(readings: Sequence[Conditions]) -> Conditions:
@@ -88,7 +112,8 @@ def _power_doubts(
     if (limit := max(100 if each is None else each for each in limits)) < _CAPPED_PERCENT:
         yield Doubt.CAPPED, f"From the start, a core was limited to {limit:.0f}% of its frequency."
     if preparation.lacks_fixed_mode:
-        yield Doubt.NOT_FIXED, "The device has no fixed-performance mode, so its clocks were free."
+        message = "No fixed-performance mode was seen to hold the clocks, so they were left free."
+        yield Doubt.NOT_FIXED, message
     if conditions.battery_saver:
         yield Doubt.BATTERY_SAVER, "Battery saver was on."
     if conditions.screen_on is False:

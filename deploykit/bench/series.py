@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from statistics import median, median_low
 
 from deploykit.bench import statistics
-from deploykit.bench.caveats import caveats, worst_conditions
+from deploykit.bench.caveats import caveats, unheld_clocks, worst_conditions
 from deploykit.bench.generation import summarize_generation
 from deploykit.bench.samples import RawSamples, Round
 from deploykit.bench.subject import Subject
@@ -63,6 +63,7 @@ class Series:
             [state for done in counted for state in (done.before, done.after)]
         )
         emulated = bool(self.planned.device.emulated)
+        unheld = unheld_clocks(counted, self.samples.sensors, self.job, self.preparation)
         figures: dict[str, object] = {
             "engine": EngineInfo(**rounds[0].engine.model_dump()),
             "cores": rounds[0].cores or None,
@@ -84,11 +85,13 @@ class Series:
             "sustained": self.sustained,
             "estimate": self.estimate,
             "unavailable": self.unavailable,
-            "clocks": self.preparation.clocks,
+            "clocks": "free" if unheld else self.preparation.clocks,
             "peak_memory_bytes": max(done.peak_memory_bytes or 0 for done in rounds) or None,
             "sqnr_db": self.sqnr_db,
             "conditions": conditions,
-            "warnings": caveats(counted, self.job, conditions, self.preparation, emulated=emulated),
+            "warnings": caveats(
+                counted, self.job, conditions, self.preparation, emulated=emulated, unheld=unheld
+            ),
         }
         if (part := self.subject.part) and part.is_workload:
             figures["generation"] = summarize_generation(

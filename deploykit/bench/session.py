@@ -54,7 +54,7 @@ class Session:
         self.facts, self._target, self._options = facts, target, options
         self._connection = self._device = device
         self._cores = facts.pinned_cores(options.pin, target, device.id)
-        self._throttling = Throttling()
+        self._throttling = Throttling(facts.sensors, self._cores)
         self._calibration_core = calibration_core(facts, self._cores, is_host=device.id == HOST)
         self._repeats = _THROTTLE_REPEATS
         # The SQNR by artifact, method and thread count.
@@ -68,7 +68,7 @@ class Session:
             prepared(turn, self.facts, self._options, self._cores) as self._preparation,
         ):
             self._device, self._store, self._runners = turn, Store(turn), dict[str, RemoteRunner]()
-            self._reader = StateReader(turn, self._cores)
+            self._reader = StateReader(turn, self._cores, self._preparation.root_shell)
             self._read_state()
             yield
 
@@ -338,6 +338,7 @@ class Session:
         )
         measurement = self._run(series, job, extra_s)
         self._throttling.note_calibration(measurement)
+        self._throttling.note_frequencies(measurement)
         return measurement
 
     def _read_state(self) -> None:

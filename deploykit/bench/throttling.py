@@ -1,14 +1,19 @@
 """Notices throttling between rounds, also where Android's thermal status does not show it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from deploykit.devices.conditions import State
 from deploykit.devices.facts import Facts
 from deploykit.devices.runner.protocol import Measurement
+from deploykit.devices.sensors import Sensor, frequency_sensors
 from deploykit.formats.results import Sign
 
 LOWERED_LIMIT = 0.97  # A frequency limit under this share of its first value has been lowered.
 SLOWER = 1.1  # AndroidX takes the same slowdown of a fixed workload for throttling.
+# A governor gives a core all that its limit allows once it has been this busy for about 0.2 s,
+# which is this many of the runner's samples.
+_BUSY_SHARE, _BUSY_SAMPLES = 0.9, 4
 
 
 def calibration_core(facts: Facts, pinned: Sequence[int], *, is_host: bool) -> int | None:
@@ -26,7 +31,10 @@ def calibration_core(facts: Facts, pinned: Sequence[int], *, is_host: bool) -> i
 class Throttling:
     """Compares a device with how it was at first."""
 
-    def __init__(self) -> None:
+    def __init__(self, sensors: Sequence[Sensor] = (), pinned: Sequence[int] = ()) -> None:
+        self._sensors = frequency_sensors(sensors, pinned)
+        self._best_frequencies: dict[int, int] = {}
+        self._has_slowed = False  # Whether a core with a hidden limit did so in the last round.
         self._first_limits: dict[int, int] = {}
         self.usual_calibration_ns: int | None = None
         self._signs: dict[Sign, bool] = {}
@@ -40,13 +48,34 @@ class Throttling:
         # A parked core shows no limit until it wakes.
         self._first_limits = {**state.frequency_limits, **self._first_limits}
         self._signs["thermal status"] = state.throttling
-        self._signs["frequency limit"] = any(
+        self._signs["frequency limit"] = self._has_slowed or any(
             limit < LOWERED_LIMIT * self._first_limits[core]
             for core, limit in state.frequency_limits.items()
         )
+        self._has_slowed = False  # Only another round can show whether that lasts.
+
+    def note_frequencies(self, measurement: Measurement) -> None:
+        """Where the shell may not read a core's limit, its frequency under full load stands in."""
+        for core in self._sensors.keys() - self._first_limits.keys():
+            seen = list(_busy_frequencies(measurement, core, self._sensors[core]))
+            if len(seen) >= _BUSY_SAMPLES:
+                best = self._best_frequencies[core] = max(
+                    *seen, self._best_frequencies.get(core, 0)
+                )
+                self._has_slowed |= max(seen[-_BUSY_SAMPLES:]) < LOWERED_LIMIT * best
 
     def note_calibration(self, measurement: Measurement) -> None:
         """Some chips lower their clocks in hardware, which only the calibration loop shows."""
         usual = self.usual_calibration_ns or measurement.calibration_before_ns
         latest, self.usual_calibration_ns = measurement.calibration_after_ns, usual
         self._signs["calibration loop"] = bool(usual and latest and latest > SLOWER * usual)
+
+
+def _busy_frequencies(measurement: Measurement, core: int, sensor: int) -> Iterator[int]:
+    """The core's frequency in each sample before which it was fully busy."""
+    for before, after in pairwise(measurement.samples):
+        old, new = (
+            each.cores[core] if core < len(each.cores) else None for each in (before, after)
+        )
+        if old and new and new.busy - old.busy > _BUSY_SHARE * (new.total - old.total):
+            yield from filter(None, after.sensors[sensor : sensor + 1])

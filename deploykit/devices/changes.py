@@ -28,6 +28,9 @@ class Changes:
         )
         return self._device.shell(script, check=False).exit_code == 0
 
+    def undo_last(self) -> None:
+        self._device.shell(_run_and_remove(self._files[-1]))
+
     def undo(self) -> None:
         if self._files:
             self._device.clean_up(_run_and_remove(" ".join(reversed(self._files))))

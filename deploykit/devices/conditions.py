@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from deploykit.devices.base import Device
-from deploykit.devices.facts import ask
+from deploykit.devices.facts import ask, run_by
 from deploykit.devices.sensors import cpufreq_listing, cpufreq_values, plausible_c
 from deploykit.formats.results import Conditions
 
@@ -43,13 +43,17 @@ class State:
 class StateReader:
     """Reads the state between rounds. `dumpsys power` is slow, so it is not asked every time."""
 
-    def __init__(self, device: Device, cores: Sequence[int] = ()) -> None:
+    def __init__(
+        self, device: Device, cores: Sequence[int] = (), root_shell: str | None = None
+    ) -> None:
         self._device, self._cores = device, cores
+        # Up to Android 13, only root may read the limit of the first cluster.
+        self._questions = QUESTIONS | {"limits": run_by(root_shell, QUESTIONS["limits"])}
         self._said: dict[str, str] = {}
         self._power_due = 0.0
 
     def read(self) -> State:
-        questions = dict(QUESTIONS)
+        questions = dict(self._questions)
         if time.monotonic() < self._power_due:
             del questions["power"]
         else:
@@ -77,6 +81,9 @@ def parse_state(said: Mapping[str, str], cores: Sequence[int] = ()) -> State:
     }
     tops = cpufreq_values(said["limits"], "cpuinfo_max_freq")
     shares = [limit / tops[core][0] for core, limit in limits.items() if tops.get(core, [0])[0]]
+    hidden = [core for core in tops if core not in limits and (core in cores or not cores)]
+    if hidden and min(shares, default=1) >= 1:
+        shares = []  # The core whose limit is hidden may be the limited one.
     # Samsung's Android 11 prints the name of the getter.
     awake = re.search(r"(?m)^\s*(?:mWakefulness|getWakefulnessLocked\(\))=(\w+)", said["power"])
     # The first form is that of Android 8 and earlier.

@@ -1,6 +1,7 @@
 """What a device is, as its own shell tells it."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -123,6 +124,11 @@ def ask(device: Device, questions: Mapping[str, str]) -> dict[str, str]:
         f"echo; echo @{name}; ({command}) 2>/dev/null" for name, command in questions.items()
     )
     return split_answers(device.shell(script, check=False).output, questions)
+
+
+def run_by(shell: str | None, command: str) -> str:
+    """The command as another shell, such as root's, would be given it."""
+    return f"{shell} {shlex.quote(command)}" if shell else command
 
 
 def split_answers(output: str, names: Mapping[str, str] = QUESTIONS) -> dict[str, str]:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deploykit.devices.base import Device
 from deploykit.devices.changes import Changes, changing, restore_settings
-from deploykit.devices.clocks import fix_performance, lock_clocks
+from deploykit.devices.clocks import fix_performance, lock_clocks, root_shell
 from deploykit.devices.conditions import read_state
 from deploykit.devices.facts import Facts, ask
 from deploykit.devices.host import HOST
@@ -28,6 +28,8 @@ class Preparation:
     lacks_fixed_mode: bool = False  # Whether --clocks fixed was asked for in vain.
     # Holding the clocks lowers the frequency limit on purpose. This is what it was before.
     free_limit_percent: float | None = None
+    held_cores: frozenset[int] = frozenset()  # Those whose clocks were seen to be held.
+    root_shell: str | None = None  # It is set if the clocks are locked.
 
 
 @contextmanager
@@ -50,10 +52,10 @@ def prepared(
             return
         limit = read_state(device, cores, only=["limits"]).conditions.frequency_limit_percent
         # Waking a phone boosts its clocks, so the limits to restore are read first.
-        clocks = _hold_clocks(device, changes, facts, options)
+        held = _hold_clocks(device, changes, facts, options, cores)
         if facts.system and options.keep_awake:
             _keep_awake(device, changes)
-        yield Preparation(clocks, options.clocks == "fixed" and clocks != "fixed", limit)
+        yield replace(held, free_limit_percent=limit)
 
 
 def _unlock_counters(device: Device, changes: Changes) -> None:
@@ -62,15 +64,19 @@ def _unlock_counters(device: Device, changes: Changes) -> None:
         changes.make(f"setprop {_PERF_HARDEN} 0", f"setprop {_PERF_HARDEN} 1")
 
 
-def _hold_clocks(device: Device, changes: Changes, facts: Facts, options: BenchOptions) -> Clocks:
+def _hold_clocks(
+    device: Device, changes: Changes, facts: Facts, options: BenchOptions, cores: Sequence[int]
+) -> Preparation:
     if options.clocks == "locked":
-        lock_clocks(device, changes)
-        return "locked"
+        shell = root_shell(device)
+        held = lock_clocks(device, changes, shell)
+        return Preparation("locked", held_cores=held, root_shell=shell)
     # Paced calls, energy and sustained speed are about what the governor does in an app.
     as_in_an_app = options.rate_hz or options.energy_s or options.sustain_s
     wanted = options.clocks or ("free" if as_in_an_app else "fixed")
-    is_fixed = wanted == "fixed" and facts.system and fix_performance(device, changes)
-    return "fixed" if is_fixed else "free"
+    if wanted == "fixed" and facts.system and (held := fix_performance(device, changes, cores)):
+        return Preparation("fixed", held_cores=held)
+    return Preparation("free", lacks_fixed_mode=options.clocks == "fixed")
 
 
 def _keep_awake(device: Device, changes: Changes) -> None:

@@ -54,6 +54,16 @@ def find_sensors(cores: Iterable[int], files: str) -> tuple[Sensor, ...]:
     return (*frequencies, *temperatures)
 
 
+def frequency_sensors(sensors: Sequence[Sensor], pinned: Sequence[int]) -> dict[int, int]:
+    """For each core that may be used, the index of the sensor of its frequency."""
+    found = (
+        (int(sensor.name.removeprefix("core ")), index)
+        for index, sensor in enumerate(sensors)
+        if sensor.kind == "frequency"
+    )
+    return {core: index for core, index in found if core in pinned or not pinned}
+
+
 def limit_sensor(core: int) -> Sensor:
     """The highest frequency that a core may use at present, which thermal management lowers."""
     path = cpufreq_file(core, "scaling_max_freq")

@@ -10,6 +10,7 @@ from deploykit.bench.throttling import calibration_core
 from deploykit.devices.changes import Changes, restore_settings
 from deploykit.devices.facts import Facts, probe
 from deploykit.devices.preparation import prepared
+from deploykit.devices.runner.protocol import CoreTicks
 from deploykit.devices.sensors import cpufreq_file
 from deploykit.formats.target import Cluster
 from tests.support.android import CPUS, NO_FIXED_MODE, POWER, SETTINGS, doubts
@@ -22,6 +23,7 @@ ASLEEP = {"/android/power": POWER.format(wakefulness="Asleep", saver="OFF")}
 
 def test_a_sleeping_phone_is_woken_and_held_and_then_left_as_it_was(android, bench, tmp_path):
     android.write(ASLEEP)
+    android.give_fixed_mode()
     row, _ = bench()
     assert (row.clocks, row.conditions.screen_on, doubts(row)) == ("fixed", True, set())
     assert android.changes() == [
@@ -47,6 +49,7 @@ def test_a_phone_that_is_left_alone_gets_warnings_instead(android, bench):
 def test_the_settings_of_a_job_that_crashed_are_restored_by_the_next(android, monkeypatch):
     with android.connect() as shell:
         facts = probe(shell)
+        android.give_fixed_mode()
         with monkeypatch.context() as crash:
             crash.setattr(Changes, "undo", lambda _: None)
             with prepared(shell, facts, deploykit.BenchOptions()):
@@ -73,6 +76,85 @@ def test_a_phone_without_the_fixed_mode_is_not_said_to_have_it(android, bench):
     android.write({"/usr/bin/cmd": NO_FIXED_MODE})
     row, _ = bench(clocks="fixed", keep_awake=False)
     assert (row.clocks, doubts(row)) == ("free", {"not_fixed"})
+
+
+@pytest.mark.parametrize(
+    ("held", "hidden", "pin", "clocks"),
+    [
+        ("", False, None, "free"),
+        ("2 3", False, None, "free"),
+        ("2 3", True, None, "free"),
+        ("2 3", True, "big", "fixed"),
+        ("0 1 2 3", True, None, "fixed"),
+    ],
+)
+def test_clocks_are_fixed_only_where_every_core_in_use_is_seen_to_be_held(
+    held, hidden, pin, clocks, android, bench, after_runs, tmp_path
+):
+    android.give_fixed_mode(held)
+    if hidden:
+        android.hide_first_limit()
+    modes = []
+    after_runs(lambda *_: modes.append(android.changes()[-1]))
+    row, _ = bench(pin=pin, keep_awake=False)
+    assert (row.clocks, doubts(row)) == (clocks, set())
+    assert ("fixed clocks" in (tmp_path / "report.html").read_text()) == (clocks == "fixed")
+    assert modes == [f"{FIXED_MODE} {'true' if clocks == 'fixed' else 'false'}"]
+
+
+@pytest.mark.parametrize("clocks", ["fixed", "locked"])
+def test_clocks_that_move_during_the_rounds_were_not_held(clocks, android, bench, after_runs):
+    android.give_fixed_mode()
+    android.give_su()
+    after_runs(lambda *_: android.write({cpufreq_file(0, "scaling_cur_freq"): 1_800_000}))
+    row, _ = bench(clocks=clocks, rounds=2, keep_awake=False)
+    assert (row.clocks, doubts(row)) == ("free", {"not_fixed"})
+    assert any("to 1800 MHz" in caveat.message for caveat in row.warnings)
+
+
+def test_root_locks_and_watches_the_cluster_whose_limit_the_shell_may_not_read(
+    android, bench, after_runs
+):
+    android.give_su()
+    android.hide_first_limit()
+    seen = []
+
+    def limits():
+        return android.root.shell(f"cat {CPUS}/cpu0/cpufreq/scaling_m??_freq").output.split()
+
+    after_runs(lambda *_: seen.append(limits()))
+    assert bench(clocks="locked", keep_awake=False)[0].clocks == "locked"
+    assert (seen, limits()) == ([["1800000", "1800000"]], ["1800000", "300000"])
+    after_runs(lambda *_: android.write({cpufreq_file(0, "scaling_max_freq"): 800_000}))
+    row, _ = bench(clocks="locked", keep_awake=False, cooldown_s=0)
+    assert (row.clocks, doubts(row)) == ("free", {"throttled", "not_fixed"})
+
+
+@pytest.mark.parametrize(("busy", "found"), [(5, {"throttled"}), (2, set())])
+def test_a_hidden_limit_shows_in_the_frequency_of_a_busy_core(
+    busy, found, android, bench, after_runs
+):
+    android.hide_first_limit()
+    frequencies = [1_800_000]
+
+    def staged(_, done):
+        """Core 0 is busy for this many of the five ticks of each sample."""
+        khz, first = frequencies.pop() if frequencies else 900_000, done.samples[0]
+        samples = [
+            first.model_copy(
+                update={
+                    "time_ns": at * 50_000_000,
+                    "cores": (CoreTicks(busy=busy * at, total=5 * at), *first.cores[1:]),
+                    "sensors": (khz, *first.sensors[1:]),
+                }
+            )
+            for at in range(8)
+        ]
+        return done.model_copy(update={"samples": tuple(samples)})
+
+    after_runs(staged)
+    row, _ = bench(rounds=2, cooldown_s=0, keep_awake=False)
+    assert (doubts(row), row.conditions.frequency_limit_percent) == (found, None)
 
 
 def test_root_locks_each_cluster_and_unlocks_it_even_after_an_error(android):

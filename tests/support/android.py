@@ -54,6 +54,17 @@ echo "Failed to set FIXED_PERFORMANCE mode" >&2
 echo "This is likely because Power HAL AIDL is not implemented on this device" >&2
 exit 255
 """
+# This power HAL holds the cores that /android/held lists, by setting both limits to 1.2 GHz.
+_FIXED_MODE = f"""#!/bin/sh
+echo "cmd $*" >>/android/log
+for core in $(cat /android/held); do
+  cd {CPUS}/cpu$core/cpufreq
+  low=300000 high=$(cat cpuinfo_max_freq)
+  [ $3 = true ] && low=1200000 high=1200000
+  /as-root 0 sh -c "echo $low >scaling_min_freq; echo $low >scaling_cur_freq
+    echo $high >scaling_max_freq"
+done
+"""
 SETTINGS = {"global.stay_on_while_plugged_in": None, "system.screen_off_timeout": "30000"}
 # Each stand-in keeps its state under /android, and notes every change in /android/log.
 _TOOLS = {
@@ -68,6 +79,7 @@ echo "settings $*" >>/android/log""",
     "input": """case $2 in KEYCODE_WAKEUP) state=Awake;; KEYCODE_SLEEP) state=Asleep;; esac
 sed -i "s/mWakefulness=.*/mWakefulness=$state/" /android/power
 echo "input $*" >>/android/log""",
+    # Like Qualcomm's power HAL, it accepts the fixed-performance mode and does nothing.
     "cmd": 'echo "cmd $*" >>/android/log',
     # Like the real one, it prints the id of its background process, which writes when stopped.
     "perfetto": """cat >/android/perfetto.config; for file; do :; done
@@ -94,6 +106,19 @@ int main() {
   return pause();
 }
 """
+# It is called as the su of a userdebug build is: `su 0 PROGRAM ARGUMENTS`.
+_AS_ROOT = """#include <unistd.h>
+int main(int count, char** words) {
+  return count < 3 || setgid(0) || setuid(0) || execvp(words[2], words + 2);
+}
+"""
+
+
+def install_program(root, source, path):
+    with scratch_dir() as folder:
+        compiler = ["aarch64-linux-gnu-gcc", "-static", "-xc", "-", "-o", folder / "program"]
+        subprocess.run(compiler, input=source, text=True, check=True)
+        root.push(folder / "program", path)
 
 
 def hold_a_counter_open(root):
@@ -103,10 +128,7 @@ def hold_a_counter_open(root):
     crashes in perf_ctx_sched_task_cb. So the first counter opens while only one core is online,
     and it stays open.
     """
-    with scratch_dir() as folder:
-        compiler = ["aarch64-linux-gnu-gcc", "-static", "-xc", "-", "-o", folder / "program"]
-        subprocess.run(compiler, input=_OPEN_COUNTER, text=True, check=True)
-        root.push(folder / "program", "/open-counter")
+    install_program(root, _OPEN_COUNTER, "/open-counter")
     switch = f"for core in {CPUS}/cpu[1-9]; do echo {{}} >$core/online; done; cat {CPUS}/online"
     assert root.shell(switch.format(0)).output.strip() == "0"
     assert root.shell("/open-counter 2>/dev/null | cat").output == "open"
@@ -122,6 +144,8 @@ class AndroidPhone:
         # Its long commands go through files, which must not make root the owner of the store.
         self.root.root = "/data/staging"
         hold_a_counter_open(self.root)
+        install_program(self.root, _AS_ROOT, "/as-root")
+        self.root.shell("chmod 4755 /as-root")
         # Without the device tree, nothing says that it is emulated.
         self.root.shell(f"for it in /sys/firmware {CPUS} /sys/class; do mount -t tmpfs x $it; done")
         self.root.shell("mkdir -p -m 777 /android /data/misc/perfetto-traces")
@@ -167,6 +191,16 @@ class AndroidPhone:
         found = {name: self.root.shell(f"cat /android/{name}", check=False) for name in SETTINGS}
         return {name: None if it.exit_code else it.output.strip() for name, it in found.items()}
 
+    def give_fixed_mode(self, cores="0 1 2 3"):
+        self.write({"/usr/bin/cmd": _FIXED_MODE, "/android/held": cores})
+
+    def give_su(self):
+        self.root.shell("ln -s /as-root /usr/bin/su")
+
+    def hide_first_limit(self):
+        """As init.rc does up to Android 13. The cores of a cluster share that file."""
+        self.root.shell(f"chmod 660 {CPUS}/cpu[01]/cpufreq/scaling_max_freq")
+
     def queue_thermal(self, *statuses):
         self.write(
             {
@@ -176,7 +210,7 @@ class AndroidPhone:
         )
 
     def reset(self):
-        self.root.shell(f"rm -rf /android/* {CPUS}/* {ZONES} /sys/class/power_supply")
+        self.root.shell(f"rm -rf /android/* {CPUS}/* {ZONES} /sys/class/power_supply /usr/bin/su")
         files = {f"{CPUS}/{name}": "0-3\n" for name in ("possible", "present", "online")}
         for core, top in enumerate((1_800_000, 1_800_000, 2_400_000, 2_400_000)):
             for name, value in (

@@ -160,7 +160,7 @@ def _from_android(recording: Recording, state: conditions.State) -> Iterator[Che
     found = None if now.screen_on is None else f"{'on' if now.screen_on else 'off'} at present"
     yield _either("screen", "keeping it awake", found, "`dumpsys power` does not show it")
     found = "Android's fixed-performance mode" if recording.clocks == "fixed" else None
-    reason = "it has no fixed-performance mode; with root, try --clocks locked"
+    reason = "no fixed-performance mode was seen to hold them; with root, try --clocks locked"
     tried = reason if recording.clocks else "not tested"
     yield _either("steady clocks", "tighter figures", found, tried)
     failure = recording.failures.get("energy")
