@@ -1,8 +1,10 @@
 # An instruction-count gate that needs no phone. Copy it to .github/workflows/on-device.yml, beside
 # a deploykit.toml, and set the variable DEPLOYKIT_WHEEL to the address of a released wheel.
+# A pull request is compared with its base, unless it has the label new-baseline.
 name: on-device
 on:
   pull_request:
+    types: [opened, synchronize, reopened, labeled, unlabeled]
   push:
     branches: [main]
 
@@ -32,30 +34,38 @@ jobs:
           /opt/venv/bin/pip install "$WHEEL"
           echo /opt/venv/bin >>"$GITHUB_PATH"
       - uses: actions/checkout@v4
-      - name: Fetch the latest run of main
-        uses: actions/cache/restore@v4
         with:
-          path: baseline
-          key: deploykit-${{ matrix.shard }}-${{ github.sha }}
-          restore-keys: deploykit-${{ matrix.shard }}-
+          fetch-depth: 2 # A pull request is checked out as a merge, whose first parent is its base.
+      # The baseline is made here and not kept in a cache, which GitHub drops after 7 idle days.
+      - name: Measure the base of the pull request
+        if: github.event_name == 'pull_request'
+        shell: bash
+        env:
+          WAIVED: ${{ contains(github.event.pull_request.labels.*.name, 'new-baseline') }}
+          SHARD: ${{ matrix.shard }}
+        run: |
+          if [ "$WAIVED" = true ]; then
+            echo "Not compared with the base, because of the label new-baseline." >>"$GITHUB_STEP_SUMMARY"
+            exit
+          fi
+          check_out() { git -c safe.directory="$PWD" checkout --quiet --recurse-submodules "$1"; }
+          check_out HEAD^1
+          if [ -f requirements.txt ]; then pip install --requirement requirements.txt; fi
+          # A base that misses a budget exits with 1, and is still a baseline.
+          if ! { deploykit push-and-bench --shard "$SHARD/3" --no-profile --no-estimate -o "$RUNNER_TEMP/baseline" || [ $? = 1 ]; }; then
+            echo "Failed: the base could not be measured. To merge without a comparison, add the label new-baseline." |
+              tee -a "$GITHUB_STEP_SUMMARY"
+            exit 1
+          fi
+          check_out "$GITHUB_SHA"
+          echo "BASELINE=$RUNNER_TEMP/baseline" >>"$GITHUB_ENV"
       - name: Measure
         shell: bash
         env:
           SHARD: ${{ matrix.shard }}
         run: |
-          against=()
-          if [ "$GITHUB_EVENT_NAME" = pull_request ] && [ -d baseline ]; then
-            against=(--baseline baseline)
-          fi
-          deploykit push-and-bench --strict --shard "$SHARD/3" "${against[@]}" -o "run-$SHARD"
-          rm -rf baseline
-          cp -r "run-$SHARD" baseline
-      - name: Keep it as the baseline
-        if: github.event_name == 'push'
-        uses: actions/cache/save@v4
-        with:
-          path: baseline
-          key: deploykit-${{ matrix.shard }}-${{ github.sha }}
+          if [ -f requirements.txt ]; then pip install --requirement requirements.txt; fi
+          deploykit push-and-bench --strict --shard "$SHARD/3" ${BASELINE:+--baseline "$BASELINE"} -o "run-$SHARD"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
