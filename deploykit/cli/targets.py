@@ -43,5 +43,7 @@ def probe(device: str | None, output: Path | None) -> None:
         raise BadInputError(f"{output} exists already.", "Name a new file with -o.")
     target = deploykit.probe_target(device)
     if output:
-        output.write_text(target.model_copy(update={"name": output.stem}).to_toml(), "utf-8")
+        from deploykit.support.files import write_atomically
+
+        write_atomically(output, target.model_copy(update={"name": output.stem}).to_toml())
     click.echo(f"Wrote {output}." if output else target.to_toml().rstrip())

@@ -74,6 +74,8 @@ class Device(ABC):
     def __init__(self, identity: str) -> None:
         self.id = identity
         self.interrupt = Interrupt()
+        self.is_lent = False  # Whether a farm gives it to someone else after this job.
+        self.user_data: set[str] = set()  # The folders on it with this job's models and inputs.
 
     def shell(
         self, command: str, *, timeout: float = COMMAND_TIMEOUT_S, check: bool = True

@@ -19,7 +19,7 @@ def load_keys() -> list[PythonRSASigner]:
     """The user's key, made if there is none, and then those of ADB_VENDOR_KEYS."""
     own = own_key_path()
     with FileLock(cache_dir() / "adbkey.lock"):  # Each device's thread comes here.
-        if not own.exists():
+        if not own.exists() or not own.stat().st_size:  # A kill may have left it empty.
             own.parent.mkdir(parents=True, exist_ok=True)
             own.touch(mode=0o600)
             keygen(str(own))

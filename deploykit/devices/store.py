@@ -30,13 +30,18 @@ class Store:
         self._device, self._root = device, f"{device.root}/store"
         self._in_use: set[str] = set()
 
-    def put(self, files: Mapping[str, Path], description: str) -> str:
-        """Return a folder on the device that holds exactly these files under these names."""
+    def put(self, files: Mapping[str, Path], description: str, *, public: bool = False) -> str:
+        """Return a folder on the device that holds exactly these files under these names.
+
+        Only `public` files stay on a farm's device after the job's turn.
+        """
         digests = {name: _digest(path) for name, path in files.items()}
         entry = combined_digest(digests)
         folder = f"{self._root}/{entry}"
         if entry in self._in_use:
             return folder
+        if not public:
+            self._device.user_data.add(folder)
         present = self._digests(folder, files)
         if stale := {name: files[name] for name in files if present.get(name) != digests[name]}:
             self._push(stale, digests, entry, description)

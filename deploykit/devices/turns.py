@@ -77,10 +77,13 @@ class _Turn(Device):
 @contextmanager
 def taking_turn(device: Device, wait_s: float = DEFAULT_WAIT_S) -> Iterator[Device]:
     turn, root = _Turn(device), shlex.quote(device.root)
+    # Android lets apps read the shell's files, so the folder is closed to them. Root leaves it
+    # open, or the shell could not use it afterwards.
     # A claim that is still empty is being written. One from the future is from before a reboot.
     # A running command is known by its text, which names its claim: a process id may be reused.
     # After a disconnect only that command's children are left, so then all processes are searched.
     attempt = f"""mkdir -p {root}/claims && {{ {turn.renewal()}; }} || exit
+        [ "$USER_ID" = 0 ] || chmod 700 {root} 2>/dev/null
         for other in {root}/claims/*; do
           [ "$other" = {turn.claim} ] && continue
           read since until pid _ <"$other" || {{ sleep 1; read since until pid _ <"$other"; }}
@@ -111,4 +114,6 @@ def taking_turn(device: Device, wait_s: float = DEFAULT_WAIT_S) -> Iterator[Devi
                 device.interrupt.sleep(random.uniform(*_RETRY_S))
         yield turn
     finally:
+        if device.is_lent and turn.user_data:
+            device.clean_up(f"rm -rf {shlex.join(turn.user_data)}")
         device.clean_up(f"rm -f {turn.claim}")

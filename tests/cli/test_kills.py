@@ -88,7 +88,9 @@ def test_a_model_that_fails_takes_the_verdict_and_a_mistyped_command_does_not(ru
     assert_exits(bench(run, tiny, "--resume"), 0, "Keeping", "Passed: 1")
 
 
-def test_a_run_that_is_killed_anywhere_has_not_passed_and_keeps_a_baseline(run, tiny, tmp_path):
+def test_a_run_that_is_killed_anywhere_has_not_passed_and_keeps_a_baseline(
+    run, tiny, tmp_path, monkeypatch
+):
     (run / "samples/mine.json").write_text("mine")
     other, old = renamed(tiny, tmp_path / "other", "other"), programs(run)
     with states_of(run) as states:
@@ -101,6 +103,7 @@ def test_a_run_that_is_killed_anywhere_has_not_passed_and_keeps_a_baseline(run, 
             assert [(row.name, row.measured) for row in rows] == [("other", True)]
         assert programs(run) == old
     assert verdicts == sorted(verdicts) != [True] * len(verdicts)
+    monkeypatch.setattr("deploykit.workflows.push_and_bench.write_reports", lambda run: run)
     # The earlier model returns too, which must not find its half removed copy good enough.
     for _ in each_kill(run, states):
         assert_exits(bench(run, tiny, other, "--resume"), 0, "Passed: 2")

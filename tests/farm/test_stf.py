@@ -36,6 +36,18 @@ def test_a_free_matching_device_is_leased_used_and_released(stf, tiny, tmp_path)
     assert TOKEN.encode() not in written + result.output.encode()
 
 
+def test_a_device_is_given_back_without_the_model_or_its_inputs(stf, phone, tiny):
+    stf.add("one")
+    with phone.connect() as shell:
+        shell.shell(f"mkdir -p {shell.root}; chmod 777 {shell.root}")
+        shell.shell(f"rm -rf {shell.root}/store/*/model {shell.root}/store/*/*input*")
+        assert_exits(invoke("push-and-bench", tiny, "--pool", "farm", *ONCE), 0, "the model")
+        left = shell.shell(f"ls {shell.root}/store/*").output.split()
+        assert "runner" in left
+        assert not [name for name in left if name == "model" or "input" in name]
+        assert shell.shell(f"stat -c %a {shell.root}").output.strip() == "700"
+
+
 def test_a_device_that_proves_to_be_another_is_given_back(stf, tiny, tmp_path):
     stf.add("one")
     (tmp_path / "new.toml").write_text('abi = "arm64"\nfeatures = ["i8mm"]')

@@ -146,7 +146,7 @@ class StfPool:
             )
         stack.enter_context(self._kept_alive(serial, bridge, interrupt))
         device = DirectDevice(address[1], int(address[2]), self._keys, identity=self._id(serial))
-        device.interrupt = interrupt
+        device.interrupt, device.is_lent = interrupt, True
         stack.enter_context(device).connect()
         return device
 

@@ -27,7 +27,7 @@ class RemoteRunner:
     def stage(self, job: Job) -> tuple[str, str, str]:
         """Push what the device lacks; return where the bundle, the model and the inputs are."""
         self.bundle.require_format("The program", job)
-        bundle = self.store.put(self.bundle.files(), "the runner")
+        bundle = self.store.put(self.bundle.files(), "the runner", public=True)
         model = self.store.put({"model": job.program}, "the model")
         inputs = next((folder for seen, folder in self._inputs if _same_inputs(seen, job)), None)
         if inputs is None:
