@@ -14,13 +14,14 @@ from deploykit.backends.interface import Implementation
 from deploykit.backends.runtime import HostRuntime
 from deploykit.exporting import cache
 from deploykit.exporting.app_runtime import AppRuntime, OlderRuntime
+from deploykit.exporting.built import Built
 from deploykit.exporting.layers import measure_layers
 from deploykit.exporting.lint import lint
 from deploykit.exporting.method_planner import MethodPlanner
 from deploykit.exporting.metric import Evaluator
 from deploykit.exporting.metric_floor import MetricFloor, has_metric_floor
 from deploykit.exporting.on_arm import ArmVerifier
-from deploykit.exporting.pipeline import Built, Pipeline
+from deploykit.exporting.pipeline import Pipeline
 from deploykit.exporting.warnings import (
     ExportWarning,
     export_warnings,

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -14,20 +14,20 @@ from deploykit.backends.faults import BackendFaultError, backend_faults
 from deploykit.backends.interface import Implementation, Plan, PlanSearch
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.exporting.blame import first_wrong_layer
+from deploykit.exporting.built import Built
 from deploykit.exporting.method_planner import MethodPlanner
 from deploykit.exporting.on_arm import ArmVerifier, UnverifiableError
 from deploykit.exporting.size_limit import within_size
 from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import Backend
-from deploykit.formats.manifest import NOT_ON_ARM, PlanSummary, Rewrite, joined
+from deploykit.formats.manifest import NOT_ON_ARM, Rewrite
 from deploykit.formats.number_format import AUTO, AllowedFormats, NumberFormat
 from deploykit.formats.options import ExportOptions
 from deploykit.formats.program import Program
 from deploykit.formats.recipe import Recipe
 from deploykit.frontend.attribute_state import listed
 from deploykit.frontend.judge import Judge
-from deploykit.frontend.tally import Judgement, Tally
-from deploykit.graph.linear_maps import multiply_adds
+from deploykit.frontend.tally import Judgement, Tally, worse
 from deploykit.support.accuracy import MAX_SQNR_DB, is_only_nan
 from deploykit.support.errors import VerificationError
 from deploykit.support.progress import log, step
@@ -42,58 +42,6 @@ _RETRIES_FOR_ALL_DATA_DB = (1.0, 3.0, 9.0, MAX_SQNR_DB)
 _USABLE_DB = 10.0
 
 _PlansSearch = Callable[[float], Mapping[str, Plan]]  # Takes a margin, and plans every method.
-
-
-@dataclass(frozen=True)
-class Built:
-    program: Program
-    judgement: Judgement
-    plans: Mapping[str, Plan] = field(default_factory=dict)  # By method. The stock flow has none.
-    rewrites: Sequence[Rewrite] = ()
-    warnings: Sequence[ExportWarning] = ()
-    fallback: str | None = None  # Why a plainer recipe was used, if one was.
-    samples_run: int = 0  # So many of the user's samples ran on the file.
-    # If it failed only on the rest of the data, this is its SQNR in the calls that steer plans.
-    steering_db: float | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.program.content)
-
-    @property
-    def weight_bytes(self) -> float:
-        return sum(plan.weight_bytes for plan in self.plans.values())
-
-    @property
-    def passes(self) -> bool:
-        return self.judgement.problem is None
-
-    @property
-    def is_the_models_own(self) -> bool:
-        return any(plan.is_the_models_own for plan in self.plans.values())
-
-    @property
-    def formats(self) -> set[NumberFormat]:
-        return {each for plan in self.plans.values() for each in plan.precisions.values()}
-
-    @property
-    def summary(self) -> PlanSummary:
-        """That of one call of each method."""
-        return joined([(plan.summary, multiply_adds(plan.graph)) for plan in self.plans.values()])
-
-    def precision(self, asked: str) -> str:
-        """What the manifest calls it: the precision that was asked for, unless it got another."""
-        used = list(self.summary.layer_precisions)
-        if asked in self.summary.embedding_precisions.values() and asked == NumberFormat.INT4:
-            return asked
-        is_own = self.is_the_models_own
-        if (
-            asked != AUTO
-            and asked not in used
-            and (is_own or used == ["fp32"] or asked == NumberFormat.INT4)
-        ):
-            return next((name for name in used if name != "fp32"), "fp32")
-        return asked
 
 
 @dataclass
@@ -248,7 +196,7 @@ class Pipeline:
         if not (self.on_arm and built.passes and NumberFormat.FP16 in built.formats):
             return built
         try:
-            judgement = _worse(self._verify_on_arm(program, on_host), built.judgement)
+            judgement = worse(self._verify_on_arm(program, on_host), built.judgement)
         except UnverifiableError as error:
             if not formats.named:
                 raise BackendFaultError(f"its fp16 cannot be verified on ARM ({error})") from error
@@ -276,12 +224,7 @@ class Pipeline:
                         tallies[call.method].add(number, call.label, call.references, outputs)
                         samples.add(call.sample)
         judgement = self._worst({name: tally.judgement() for name, tally in tallies.items()})
-        return replace(
-            built,
-            judgement=_worse(built.judgement, judgement),
-            samples_run=len(samples - {None}),
-            steering_db=built.judgement.sqnr_db if judgement.problem else None,
-        )
+        return replace(built.also_judged(judgement), samples_run=len(samples - {None}))
 
     def _worst(self, by_method: Mapping[str, Judgement]) -> Judgement:
         return by_method["forward"]
@@ -345,14 +288,6 @@ def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:
         "in fp32": recipe.but(precision="fp32"),
         "in fp32 and without rewrites": recipe.but(precision="fp32", rewrite=False),
     }
-
-
-def _worse(first: Judgement, second: Judgement) -> Judgement:
-    """Returns the judgement that failed or is lower, with each output at the lower of the two."""
-    worse = min(first, second, key=lambda each: (not each.problem, each.sqnr_db))
-    both = [*first.outputs_db.items(), *second.outputs_db.items()]
-    lowest = {name: min(db for other, db in both if other == name) for name, _ in both}
-    return replace(worse, outputs_db=lowest)
 
 
 def _describe(fault: BackendFaultError) -> str:

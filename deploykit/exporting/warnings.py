@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from deploykit.formats.manifest import FROM_NO_DATA, ON_NO_DATA, Manifest, TaskMetric
-from deploykit.formats.number_format import NumberFormat
+from deploykit.formats.number_format import AUTO, NumberFormat
 from deploykit.formats.recipe import Recipe
 from deploykit.formats.target import Target
 from deploykit.frontend.recordings import Recordings
@@ -43,15 +43,15 @@ def export_warnings(
 def _without_data(manifest: Manifest, *, is_provided: bool) -> ExportWarning:
     if manifest.verification.timing_only:
         return ExportWarning(
-            "This artifact is for timing only: its int8 ranges come from the example input, so it "
-            f"may be far off on any other, and handoff refuses it. {_GIVE_DATA}",
+            "Verified on only the example input, from which the int8 ranges come too. This "
+            f"artifact is for timing only, and handoff refuses it. {_GIVE_DATA}",
             FROM_NO_DATA,
         )
-    source = "one calibration sample" if is_provided else "the example input"
-    slower = ", and may be slower than it could be" if manifest.precision == "auto" else ""
+    source = "one calibration sample and the example" if is_provided else "the example input"
+    is_auto = manifest.precision == AUTO
+    slower = " Without data, auto avoids the fastest formats." if is_auto else ""
     return ExportWarning(
-        f"The export had only {source} to go by, so it was verified on no unseen real "
-        f"input{slower}. {_GIVE_DATA}",
+        f"Verified on only {source}, and on no unseen real one.{slower} {_GIVE_DATA}",
         ON_NO_DATA if manifest.formats - {NumberFormat.FP32} else None,
     )
 

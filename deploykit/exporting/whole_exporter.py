@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from deploykit.backends.interface import Plan
-from deploykit.backends.runtime import RuntimeFailureError
 from deploykit.exporting import cache
+from deploykit.exporting.built import Built
 from deploykit.exporting.exporter import Exporter
 from deploykit.exporting.method_planner import MethodPlanner
 from deploykit.exporting.metric import Evaluator
-from deploykit.exporting.pipeline import Built, Pipeline
 from deploykit.exporting.whole_pipeline import WholePipeline
 from deploykit.formats.backend import DEFAULT_BACKEND, backend_named
 from deploykit.formats.layers import AccuracyReport
@@ -31,7 +30,7 @@ from deploykit.frontend.user_code import DATA_SEED, blamed_on, seeded
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import combined_digest, scratch_dir
-from deploykit.support.progress import log, noting_warnings, step
+from deploykit.support.progress import noting_warnings
 
 _SPARE_DB = 1.0  # Another CPU rounds a little differently, and must keep the floor too.
 
@@ -80,7 +79,7 @@ class WholeExporter(Exporter):
             return Recordings(self._methods, self._captures, self.options)
 
     @cached_property
-    def _pipeline(self) -> Pipeline:
+    def _pipeline(self) -> WholePipeline:
         runtime, scratch = self._runtime, self.enter_context(scratch_dir())
         planners = {}
         for name, captured in self._captures.items():
@@ -144,21 +143,14 @@ class WholeExporter(Exporter):
 
         Those are taken only if they make the same work, so that exports stay comparable.
         """
-        recorder, eager = self._data.recorder, self._data.verification[0]
+        eager = self._data.verification[0]
         if not self._methods.whole.drive:
             return eager[: len(self._captures)]
-        if not any(call.token for call in eager):
+        if not self._data.generates:
             return eager
-        with step("Generating with the written program"):
-            self._runtime.load(self._pipeline.write(built.program))
-            try:
-                own = recorder.driven(self._data.sample, self._runtime.run)
-            except (BadInputError, RuntimeFailureError) as error:
-                log.warning("On the written program, %s", str(error).partition("\n")[0])
-                return eager
-            if _work(own) != _work(eager):
-                return eager
-            replayed = recorder.replayed(own)
+        own, replayed = self._pipeline.generated(built.program)
+        if _work(own) != _work(eager):
+            return eager
         reached = min(
             worst_sqnr_db(a.outputs, b.outputs) for a, b in zip(replayed, own, strict=True)
         )

@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 
 from deploykit.backends.faults import backend_faults
 from deploykit.backends.interface import Plan
-from deploykit.exporting.pipeline import Built, Pipeline
+from deploykit.exporting.built import Built
+from deploykit.exporting.pipeline import Pipeline
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.program import Program
 from deploykit.formats.recipe import Recipe
+from deploykit.frontend.recording import Recording
 from deploykit.frontend.recordings import Recordings
-from deploykit.frontend.tally import Judgement
+from deploykit.frontend.tally import Judgement, Tally
 from deploykit.graph.memo import weight_digest
 from deploykit.graph.nodes import arguments, aten, constant, is_op
-from deploykit.support.errors import VerificationError
+from deploykit.support.errors import BadInputError, VerificationError
 from deploykit.support.progress import step
 from deploykit.support.tensors import Array
 
@@ -47,6 +49,30 @@ class WholePipeline(Pipeline):
     def _verify(self, program: Program) -> Judgement:
         with step("Verifying the written program over whole sequences"):
             return self._judged(self._on_host(program))
+
+    def generated(self, program: Program) -> tuple[Recording, Recording]:
+        """Runs drive() on the program. Returns its calls, and the same with eager outputs."""
+        with step("Generating with the written program"):
+            self.runtime.load(self.write(program))
+            own = self.recordings.recorder.driven(self.recordings.sample, self.runtime.run)
+            return own, self.recordings.recorder.replayed(own)
+
+    def _on_all_data(self, built: Built) -> Built:
+        """In the app, a program that generates gets its own tokens, and not the eager model's."""
+        built = super()._on_all_data(built)
+        if not (built.passes and self.recordings.generates):
+            return built
+        try:
+            own, eager = self.generated(built.program)
+        except BadInputError as error:
+            problem = f"on the written program, {error.message.rstrip('.')}"
+            return built.also_judged(Judgement(built.judgement.sqnr_db, problem))
+        tallies = {name: Tally(method.judge) for name, method in self.methods.items()}
+        for number, (call, reference) in enumerate(zip(own, eager, strict=True), start=1):
+            label = f"in call {number} ({call.method}) of its own generation"
+            tallies[call.method].add(number, label, reference.outputs, call.outputs)
+        judgements = {name: tally.judgement() for name, tally in tallies.items()}
+        return built.also_judged(self._worst(judgements))
 
     def _verify_on_arm(self, program: Program, on_host: Judgement) -> Judgement:
         """Emulation is slow, so only the first recording runs there."""

@@ -54,6 +54,11 @@ class Recordings:
         """How many samples the user gave."""
         return len(self._driving) + sum(it.count for it in self._samples.values() if it.provided)
 
+    @property
+    def generates(self) -> bool:
+        """Whether drive() yields tokens, and so feeds the outputs of some calls to later ones."""
+        return any(call.token for call in self.verification[0])
+
     @cached_property
     def moving_state(self) -> frozenset[str]:
         models = self.methods.models

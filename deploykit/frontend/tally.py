@@ -1,7 +1,7 @@
 """Adds up how an implementation fares over any number of calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,14 @@ class Judgement:
     outputs_db: Mapping[str, float] = field(default_factory=dict)  # Each output at its worst.
     last_call: int = 0  # That at which a hasty judge stopped.
     calls_db: Mapping[int, float] = field(default_factory=dict)  # Each call at its worst output.
+
+
+def worse(first: Judgement, second: Judgement) -> Judgement:
+    """Returns the judgement that failed or is lower, with each output at the lower of the two."""
+    lower = min(first, second, key=lambda each: (not each.problem, each.sqnr_db))
+    both = [*first.outputs_db.items(), *second.outputs_db.items()]
+    lowest = {name: min(db for other, db in both if other == name) for name, _ in both}
+    return replace(lower, outputs_db=lowest)
 
 
 class Tally:
