@@ -152,6 +152,8 @@ def _restore(start: Snapshot) -> None:
 
 
 def _differ(some: Sequence[Array], others: Sequence[Array]) -> bool:
-    pairs = zip(some, others, strict=False)
+    if len(some) != len(others):
+        return True
+    pairs = zip(some, others, strict=True)
     reached = (sqnr_db(one, other) for one, other in pairs if not is_only_nan(one))
     return min(reached, default=MAX_SQNR_DB) < _SAME_DB

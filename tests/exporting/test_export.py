@@ -21,7 +21,8 @@ def test_no_rewrite_turns_the_rules_off(conv_net, artifact, tmp_path):
     assert plain.rewrites == ()
 
 
-def test_an_export_from_the_example_alone_says_so(artifact):
+def test_an_export_from_the_example_alone_says_so(tmp_path):
+    artifact = export_module(nn.Linear(8, 8), (torch.randn(2, 8),), tmp_path, samples=0)
     assert not artifact.manifest.verification.held_out
     assert "Verified on only the example input" in artifact.manifest.warnings[0]
 

@@ -24,7 +24,10 @@ RANDOM = np.random.default_rng(0)
     "name", ["box_and_score_one_head", "running_mean_stream", "kv_cache_decoder"]
 )
 def test_it_is_int8_and_right_on_what_an_app_passes_later(name):
-    assert exported(name).manifest.layer_precisions["int8"] > 0.9
+    shares = exported(name).manifest.layer_precisions
+    # An average over all frames so far never settles, so the layer after it has no fixed range.
+    dynamic = shares.get("int8-dynamic", 0) if name == "running_mean_stream" else 0
+    assert shares["int8"] + dynamic > 0.9
     assert unseen_sqnr_db(name) >= 21
 
 
@@ -110,7 +113,7 @@ def test_an_example_is_called_a_placeholder_only_if_the_data_lacks_it(is_sample,
     samples = [(torch.randn(32, 64),) for _ in range(8)] + [faint] * is_sample
     model = nn.Linear(64, 64, bias=False)
     manifest = export_module(model, faint, tmp_path, samples=samples, precision="int8").manifest
-    assert "for the example input" in manifest.cheaper_plan_problem
+    assert ("for sample 9" if is_sample else "for the example input") in manifest.cheaper_plan_problem
     assert ("only a placeholder" in caplog.text) != is_sample
 
 
@@ -139,7 +142,8 @@ def test_an_undecided_sample_costs_only_the_layer_that_it_needs_in_float(tmp_pat
     # These features are large, and all but cancel in the logits.
     cancelling = torch.linalg.svd(model.tie_breaker.weight.detach()).Vh[-32:]
     undecided = (torch.zeros(32, 256), cancelling + 0.001 * torch.randn(32, 64))
-    samples[17] = samples[18] = undecided  # One is held out, and the other calibrates.
+    # One is held out, and the other calibrates.
+    samples[17], samples[18] = undecided, (undecided[0], undecided[1].flip(0))
     manifest = export_module(model, samples[0], tmp_path, samples=samples).manifest
     assert manifest.layer_precisions["int8"] == pytest.approx(0.8)
     assert [region.module for region in manifest.float_regions] == ["tie_breaker"]

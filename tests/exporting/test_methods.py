@@ -89,9 +89,12 @@ def test_the_workload_is_what_drive_called_for_a_held_out_sample(notebook):
     assert notebook.manifest.verification.held_out
 
 
-def test_state_outside_buffers_is_refused(tmp_path):
-    text = "def build():\n    return Counter(), {'hide': Method(X), 'reveal': Method(X)}"
-    with pytest.raises(VerificationError, match=r"\(reveal\)"):
+def test_state_that_can_be_no_buffer_is_refused_by_its_name(tmp_path):
+    text = (
+        "def build():\n    module = Counter()\n    module.hidden = None\n"
+        "    return module, {'hide': Method(X), 'reveal': Method(X)}"
+    )
+    with pytest.raises(VerificationError, match=r"keeps state in self\.hidden"):
         export_text(tmp_path, text)
     assert not (tmp_path / "artifact").exists()
 
