@@ -64,7 +64,11 @@ def export_beside_stock(
     recipe = Recipe.of(options)
     with open_exporter(source, target, options) as exporter:
         check_methods(exporter.named_methods)
-        artifacts = [exporter.export(recipe, folder)]
+        try:
+            artifacts = [exporter.export(recipe, folder)]
+        except BadInputError as error:
+            # With a cause, this counts as a failed run, and not as a mistyped command.
+            raise BadInputError(error.message, error.remedy, detail=error.detail) from error
         precision = _stock_precision(artifacts[0].manifest)
         if stock_folder and (stock := _stock_export(exporter, precision, stock_folder)):
             artifacts.append(stock)

@@ -401,7 +401,7 @@ class Exporter(ExitStack):
                 unjudged=tuple(filter(None, (each.unjudged for each in built.warnings))),
                 timing_only=is_int8 and not (self._data.provided or self._is_already_quantized),
                 selections=first.selections,
-                problem=built.judgement.problem,
+                problem=built.judgement.problem and without_folders(built.judgement.problem),
             ),
             **dict(built.summary),
             rewrites=tuple(built.rewrites),

@@ -36,6 +36,9 @@ from deploykit.support.tensors import Array
 # A plan must pass by a margin, which covers what differs between its simulation, the device and
 # unseen inputs. Calibrated and judged on one input, a plan looks better than it is.
 _MARGIN_DB, _MARGIN_WITHOUT_DATA_DB = 1.0, 3.0
+# Without data, `auto` must not depend on which layers the placeholder happens to spare. MiniLM
+# keeps 8 dB less on real sentences than on random tokens.
+_AUTO_MARGIN_WITHOUT_DATA_DB = 10.0
 _NEAR_MISS_DB, _RETRIES_DB = 6.0, (1.0, 2.0, 4.0)
 # A plan that fails on other samples than it was made for gets safer faster, and ends in fp32.
 _RETRIES_FOR_ALL_DATA_DB = (1.0, 3.0, 9.0, MAX_SQNR_DB)
@@ -128,7 +131,8 @@ class Pipeline:
 
     def _attempt(self, recipe: Recipe) -> Built:
         formats = self._planned_formats(recipe)
-        margin_db = _MARGIN_DB if self.judge.schedule.held_out else _MARGIN_WITHOUT_DATA_DB
+        blind_db = _MARGIN_WITHOUT_DATA_DB if formats.named else _AUTO_MARGIN_WITHOUT_DATA_DB
+        margin_db = _MARGIN_DB if self.judge.schedule.held_out else blind_db
 
         @cache
         def search_at(byte_price: float) -> _PlansSearch:

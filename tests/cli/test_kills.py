@@ -88,6 +88,13 @@ def test_a_model_that_fails_takes_the_verdict_and_a_mistyped_command_does_not(ru
     assert_exits(bench(run, tiny, "--resume"), 0, "Keeping", "Passed: 1")
 
 
+def test_data_that_is_refused_takes_the_verdict(run, tmp_path):
+    (tmp_path / "data").mkdir()
+    model = write_model(tmp_path / "model.py", SCALED)
+    assert_exits(bench(run, model, "--calibration", tmp_path / "data"), 2, "holds no sample")
+    assert not has_passed(run)
+
+
 def test_a_run_that_is_killed_anywhere_has_not_passed_and_keeps_a_baseline(
     run, tiny, tmp_path, monkeypatch
 ):
