@@ -14,6 +14,7 @@ from deploykit.backends.interface import Implementation
 from deploykit.backends.runtime import HostRuntime
 from deploykit.exporting import cache
 from deploykit.exporting.app_runtime import AppRuntime, OlderRuntime
+from deploykit.exporting.barred_formats import BarredFormats
 from deploykit.exporting.built import Built
 from deploykit.exporting.layers import measure_layers
 from deploykit.exporting.lint import lint
@@ -40,7 +41,7 @@ from deploykit.formats.manifest import (
     TaskMetric,
     Verification,
 )
-from deploykit.formats.number_format import AUTO, NumberFormat
+from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.options import IMAGE_SETTINGS, ExportOptions
 from deploykit.formats.recipe import CHOICES, Recipe
 from deploykit.formats.target import Target
@@ -107,14 +108,15 @@ class Exporter(ExitStack):
             self.target.features,
             self.target.cpu_class,
             self.target.runtime_version,
-            self._cannot_verify_fp16,
+            self._barred.lacks_arm,
             self.target.abi == "host" and host_cpu_class(),
         )
         names = self.options.declared().keys() - CHOICES - _NOT_IN_DIGEST
         chosen = sorted((name, getattr(self.options, name)) for name in names)
         axes = [_dynamic_axes(each) for each in self._captures.values()]
         on_noise = verifies_on_noise(self.options)
-        settings = (chosen, self._data.provided, self._data.held_out or on_noise, hardware, axes)
+        data = (self._data.provided, self._data.count, self._data.held_out or on_noise)
+        settings = (chosen, data, hardware, axes, self.model.attribute_state)
         return combined_digest({"model": self._model_digest, "settings": repr(settings)})
 
     def candidate(self, recipe: Recipe) -> Artifact:
@@ -171,11 +173,8 @@ class Exporter(ExitStack):
 
     def objection(self, artifact: Artifact) -> str | None:
         """Why the options rule out a candidate that keeps --min-sqnr, if they do."""
-        manifest = artifact.manifest
-        if self.options.precision == AUTO and not self._is_already_quantized:
-            for precision, reason in self._barred.items():
-                if precision in (manifest.precision, *manifest.layer_precisions):
-                    return f"{precision} cannot be verified {reason}"
+        if not self._is_already_quantized and (said := self._barred.objection(artifact.manifest)):
+            return said
         return self._metric_floor.problem(artifact) if self._metric_floor else None
 
     def within_drop(self, recipe: Recipe) -> Recipe:
@@ -189,24 +188,8 @@ class Exporter(ExitStack):
         return MetricFloor(self.options.max_drop, self._evaluator, self.candidate)
 
     @cached_property
-    def _barred(self) -> dict[NumberFormat, str]:
-        """The formats that `auto` may not choose, each with the reason why it is unverifiable."""
-        barred = {NumberFormat.FP16: "without ARM code"} if self._cannot_verify_fp16 else {}
-        if not self._data.held_out:
-            # Whether fp16 overflows depends on the data, as the ranges of int8 do. Only a size
-            # limit justifies 4 bits, which leave no room for what the example does not show.
-            needy = [NumberFormat.INT8, NumberFormat.FP16]
-            needy += [NumberFormat.INT4] if self.options.max_size_mb is None else []
-            barred |= dict.fromkeys(needy, "without calibration data")
-        return barred
-
-    @property
-    def _cannot_verify_fp16(self) -> bool:
-        """Finding out builds the runner, so it is asked only where fp16 could be used."""
-        features, precision = self.target.arm_features, self.options.precision
-        allowed = self.backend.allowed_formats(precision, features)
-        may_use = NumberFormat.FP16 in allowed and (self._data.held_out or precision != AUTO)
-        return bool(may_use and self._on_arm and not self._on_arm.can_verify)
+    def _barred(self) -> BarredFormats:
+        return BarredFormats(self.target, self.options, self._on_arm, self._data.held_out)
 
     def layer_accuracy(self, recipe: Recipe) -> AccuracyReport:
         self.model.attribute_state.require_none_that_matters(self.model.name)
@@ -287,11 +270,7 @@ class Exporter(ExitStack):
             yield ExportWarning(text, "it follows the model in float32, which gives other results")
         yield from export_warnings(manifest, recipe, self.target, self._data)
         yield from self._app.warnings() if self._app else ()
-        if recipe.precision == AUTO and self._on_arm and self._cannot_verify_fp16:
-            yield ExportWarning(
-                "The export has no fp16 layers, which could be faster, because this computer "
-                f"cannot verify them as ARM code. {self._on_arm.obstacle}"
-            )
+        yield from self._barred.warnings()
 
     def _capture(self) -> dict[str, Capture]:
         return {"forward": capture(self.model)}
@@ -333,7 +312,13 @@ class Exporter(ExitStack):
         judge = Judge(captured, self._samples, self.options)
         planners = {"forward": MethodPlanner(self.backend.name, implementation, judge)}
         return Pipeline(
-            self.backend, planners, runtime, scratch, self._on_arm, self.options, self._barred
+            self.backend,
+            planners,
+            runtime,
+            scratch,
+            self._on_arm,
+            self.options,
+            self._barred.reasons,
         )
 
     @cached_property

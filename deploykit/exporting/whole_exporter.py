@@ -100,7 +100,7 @@ class WholeExporter(Exporter):
             scratch,
             self._on_arm,
             self.options,
-            self._barred,
+            self._barred.reasons,
             self._data,
         )
 

@@ -99,7 +99,10 @@ class Recordings:
         return RecordedCalls(self, method)
 
     def everything(self) -> Iterator[Tensors]:
-        return (call.inputs for calls in (*self.verification, *self.calibration) for call in calls)
+        for calls in (*self.verification, *self.calibration):
+            yield from (call.inputs for call in calls)
+        for samples in self._samples.values():  # Only a part of these is recorded.
+            yield from samples.everything()
 
     def includes_example(self) -> bool:
         return True  # A failure is never blamed on a placeholder, as no example is judged alone.

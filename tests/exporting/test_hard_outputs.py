@@ -113,7 +113,9 @@ def test_an_example_is_called_a_placeholder_only_if_the_data_lacks_it(is_sample,
     samples = [(torch.randn(32, 64),) for _ in range(8)] + [faint] * is_sample
     model = nn.Linear(64, 64, bias=False)
     manifest = export_module(model, faint, tmp_path, samples=samples, precision="int8").manifest
-    assert ("for sample 9" if is_sample else "for the example input") in manifest.cheaper_plan_problem
+    assert (
+        "for sample 9" if is_sample else "for the example input"
+    ) in manifest.cheaper_plan_problem
     assert ("only a placeholder" in caplog.text) != is_sample
 
 

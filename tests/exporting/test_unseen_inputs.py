@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import deploykit
+from deploykit.support.accuracy import sqnr_db
 from tests.support.commands import assert_exits, invoke
 from tests.support.models import Function, export_module, worst_db, write_model
 
@@ -70,6 +71,14 @@ def test_int8_without_data_is_for_timing_only(tmp_path):
     assert_exits(handoff, 2, "timing")
 
 
+def test_tune_without_data_keeps_no_plan_that_needs_data(phone, tmp_path):
+    body = "def build():\n    return nn.Conv2d(16, 32, 3).eval(), torch.randn(1, 16, 24, 24)"
+    model = write_model(tmp_path / "model.py", body)
+    tuning = deploykit.tune(model, tmp_path / "out", device="virtual", budget_s=0)
+    assert not tuning.artifact.manifest.verification.timing_only
+    assert "int8 cannot be verified" in " ".join(str(each.problem) for each in tuning.trials)
+
+
 @pytest.mark.parametrize("quiet", [range(40, 200), range(101, 103)], ids=["most", "two"])
 def test_every_part_of_sorted_data_keeps_the_floor(quiet, tmp_path):
     def clips():
@@ -122,6 +131,46 @@ def calibration():
     )
     assert worst_db(artifact, model, data, method="encode") >= 25
     assert artifact.manifest.verification.samples_run == 60
+
+
+def test_a_program_is_judged_on_the_tokens_that_it_generates_itself(tmp_path):
+    """In int8 the two logits tie, and the first of them leads to a step that int8 ruins."""
+    body = """
+    import deploykit
+
+    class Chooser(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.next = nn.Linear(32, 2, bias=False), nn.Linear(32, 32, bias=False)
+            self.head.weight.data[:] = torch.tensor([[1.0], [1.0001]])
+
+        def choose(self, x):
+            return self.head(x)
+
+        def step(self, x):
+            return self.next(x)
+
+    def build():
+        methods = {name: deploykit.Method(torch.rand(4, 32)) for name in ("choose", "step")}
+        return Chooser().eval(), methods
+
+    def calibration():
+        return torch.rand(8, 4, 32)
+
+    def drive(app, sample):
+        token = int(app.choose(sample)[0].argmax())
+        yield token
+        app.step(sample * (1 if token else 100))
+    """
+    options = deploykit.ExportOptions(precision="int8")
+    artifact = deploykit.export(
+        write_model(tmp_path / "model.py", body), tmp_path / "out", options=options
+    )
+    sample = torch.rand(4, 32)
+    with deploykit.open_artifact(artifact) as run:
+        scale = 1 if run(sample, method="choose")[0][0].argmax() else 100
+        usual, found = (run(sample * each, method="step")[0] for each in (1, scale))
+    assert sqnr_db(usual * scale, found) > 21
 
 
 def test_past_the_bound_the_samples_that_run_are_spread(tmp_path, monkeypatch):
