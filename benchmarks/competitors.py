@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 import peers
-import torch
+from noise import CALIBRATION_SEEDS, UNSEEN_SEEDS, noise
 
 from deploykit import Artifact, DeploykitError, ExportOptions, Recipe, load_artifact, load_target
 from deploykit.backends.xnnpack import stock
@@ -19,14 +19,11 @@ from deploykit.formats.number_format import STOCK_FORMATS, NumberFormat
 from deploykit.formats.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB
 from deploykit.formats.source import ModelSource
 from deploykit.formats.target import Target
-from deploykit.frontend.loading import Model, load_model
-from deploykit.frontend.structure import Tensors
+from deploykit.frontend.loading import load_model
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.files import cached_folder, combined_digest, sha256_of
 from deploykit.support.tensors import Array
 from deploykit.support.versions import require_versions
-
-CALIBRATION_SEEDS, UNSEEN_SEEDS = range(1, 17), range(101, 105)
 
 
 class Subject:
@@ -39,8 +36,8 @@ class Subject:
             data = [tuple(model.signature.flatten(sample)) for sample in model.calibration()]
             self.calibration, unseen = data[:-2], data[-2:]
         else:
-            self.calibration = [_noise(model, seed) for seed in CALIBRATION_SEEDS]
-            unseen = [_noise(model, seed) for seed in UNSEEN_SEEDS]
+            self.calibration = [noise(model, seed) for seed in CALIBRATION_SEEDS]
+            unseen = [noise(model, seed) for seed in UNSEEN_SEEDS]
         self.model = replace(model, calibration=lambda: self.calibration)
         self.unseen = [[tensor.numpy() for tensor in inputs] for inputs in unseen]
         self.references = [[tensor.numpy() for tensor in model(inputs)] for inputs in unseen]
@@ -93,8 +90,3 @@ class Subject:
             shutil.copytree(artifact.folder, folder, dirs_exist_ok=True)
         except DeploykitError as error:
             print(f"{self.model.name}: {error.message}", file=sys.stderr)
-
-
-def _noise(model: Model, seed: int) -> Tensors:
-    generator = torch.Generator().manual_seed(seed)
-    return tuple(torch.randn(part.shape, generator=generator) for part in model.signature.example)

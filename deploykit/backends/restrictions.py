@@ -1,17 +1,25 @@
 """Keeps number formats away from tensors whose values the calibration data does not show."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
 
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.calls import Schedule
+from deploykit.frontend.noise import noise_like
+from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name
+from deploykit.graph.running import CallWithState, run_watched
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _LOSSY = frozenset(NumberFormat) - {NumberFormat.FP32}
+# Where the example is a placeholder around 1, the app may pass pixels or even 16-bit sound.
+_LOUDER = 2.0**15
+_FP16_PEAK = 1e4  # This leaves room for partial sums below fp16's largest value.
 
 
 @dataclass(frozen=True)
@@ -27,16 +35,28 @@ _AFTER_MOVING_STATE = Restriction(
 _UPDATE = Restriction(_LOSSY, "it updates slowly moving state, in which rounding errors add up")
 # Raw features can differ in scale by any factor, and one int8 scale would erase the smaller ones.
 _FIRST_LAYER = Restriction(_LOSSY, "it reads the model's input, of which no real sample is known")
+_OF_ANY_SCALE = Restriction(
+    frozenset({NumberFormat.FP16}), "it grows with the model's input, whose real scale is unknown"
+)
 
 
 def find_restrictions(
-    graph: Graph, formats: AllowedFormats, schedule: Schedule
-) -> dict[Node, Restriction]:
-    found = dict.fromkeys(_downstream(graph, schedule.moving_state), _AFTER_MOVING_STATE)
-    found |= dict.fromkeys(_updates(graph, schedule.moving_state, found), _UPDATE)
+    module: GraphModule, formats: AllowedFormats, schedule: Schedule
+) -> dict[Node, list[Restriction]]:
+    graph, found = module.graph, defaultdict[Node, list[Restriction]](list)
+    after_state = _downstream(graph, schedule.moving_state)
+    groups: dict[Restriction, Iterable[Node]] = {
+        _AFTER_MOVING_STATE: after_state,
+        _UPDATE: _updates(graph, schedule.moving_state, after_state),
+    }
     if not (schedule.held_out or formats.named):
-        found |= dict.fromkeys(_first_layers(graph), _FIRST_LAYER)
-    return found
+        if NumberFormat.FP16 in formats:
+            groups[_OF_ANY_SCALE] = _overflowing(module, schedule.standalone(0))
+        groups[_FIRST_LAYER] = _first_layers(graph)
+    for restriction, nodes in groups.items():
+        for node in nodes:
+            found[node].append(restriction)
+    return dict(found)
 
 
 def _downstream(graph: Graph, state: Collection[str]) -> set[Node]:
@@ -56,6 +76,27 @@ def _updates(graph: Graph, state: Collection[str], downstream: Collection[Node])
         feeds_state = node in sources or not found.isdisjoint(node.users)
         if feeds_state and node in downstream and op_name(node) in _ARITHMETIC:
             found.add(node)
+    return found
+
+
+def _overflowing(module: GraphModule, call: Tensors) -> set[Node]:
+    """Finds the nodes that would read or write values too large for fp16 if the input were loud.
+
+    Those after a norm or a bounded activation are not among them.
+    """
+    tensors = {node for node in module.graph.nodes if is_float(node) and node.op != "get_attr"}
+    found = set[Node]()
+
+    def watch(node: Node, value: Tensor) -> None:
+        if value.numel() and not value.abs().max() <= _FP16_PEAK:
+            found.update((node, *node.users))
+
+    state = getattr(call, "state", {})
+    calls = [CallWithState(each, state) for each in noise_like(call, _LOUDER)]
+    try:
+        run_watched(module, calls, watch, tensors)
+    except (IndexError, RuntimeError):  # The model may compute an index from its input.
+        return tensors
     return found
 
 

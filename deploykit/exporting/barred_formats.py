@@ -23,16 +23,14 @@ class BarredFormats:
         """Finding out builds the runner, so it is asked only where fp16 could be used."""
         backend, precision = backend_named(self.options.backend), self.options.precision
         allowed = backend.allowed_formats(precision, self.target.arm_features)
-        may_use = NumberFormat.FP16 in allowed and (self.has_data or precision != AUTO)
-        return bool(may_use and self.on_arm and not self.on_arm.can_verify)
+        return bool(NumberFormat.FP16 in allowed and self.on_arm and not self.on_arm.can_verify)
 
     @property
     def reasons(self) -> dict[NumberFormat, str]:
         barred = {NumberFormat.FP16: "without ARM code"} if self.lacks_arm else {}
         if not self.has_data:
-            # Whether fp16 overflows depends on the data, as the ranges of int8 do. Only a size
-            # limit justifies 4 bits, which leave no room for what the example does not show.
-            needy = [NumberFormat.INT8, NumberFormat.FP16]
+            # Only a size limit justifies 4 bits, which leave no room for what the example hides.
+            needy = [NumberFormat.INT8]
             needy += [NumberFormat.INT4] if self.options.max_size_mb is None else []
             barred |= dict.fromkeys(needy, "without calibration data")
         return barred

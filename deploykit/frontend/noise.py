@@ -8,8 +8,8 @@ from deploykit.frontend.structure import Tensors
 _MASK_MAGNITUDE = 1e30
 
 
-def noise_like(example: Tensors) -> list[Tensors]:
-    """Returns two calls, with normal and with uniform noise as large as the example's values.
+def noise_like(example: Tensors, gain: float = 1.0) -> list[Tensors]:
+    """Returns two calls, with normal and with uniform noise `gain` times as large as the example.
 
     An example of zeros or ones hides most errors. Integers and masks stay as they are.
     """
@@ -20,7 +20,7 @@ def noise_like(example: Tensors) -> list[Tensors]:
         if values is None or not values.abs().max() < _MASK_MAGNITUDE:
             return tensor
         size = values.square().mean().sqrt().item() or 1.0
-        noise: Tensor = getattr(torch, draw)(tensor.shape, generator=generator) * size
+        noise: Tensor = getattr(torch, draw)(tensor.shape, generator=generator) * size * gain
         return noise.to(tensor.dtype)
 
     return [tuple(like(tensor, draw) for tensor in example) for draw in ("randn", "rand")]

@@ -44,6 +44,17 @@ def test_without_data_raw_features_of_any_scales_survive_and_the_rest_is_quantiz
     assert artifact.manifest.verification.unjudged == ("it was verified on no unseen real input",)
 
 
+def test_without_data_fp16_is_only_for_tensors_that_no_input_makes_overflow(tmp_path):
+    def depthwise():
+        return nn.Conv2d(32, 32, 5, groups=32, bias=False)
+
+    layers = (nn.Conv2d(3, 32, 1), nn.ReLU(), depthwise(), nn.ReLU6(), depthwise(), nn.ReLU6())
+    model, shape = nn.Sequential(*layers, depthwise()), (1, 3, 32, 32)
+    artifact = export_module(model, (torch.randn(shape),), tmp_path, samples=0)
+    assert artifact.manifest.layer_precisions["fp16"] > 0.3
+    assert worst_db(artifact, model, [(torch.randn(shape) * scale,) for scale in (1, 1e5)]) > 25
+
+
 def test_an_example_of_zeros_does_not_pass_for_evidence(tmp_path):
     model = perceptron()
     model[0].weight.data[0] *= 3000  # This channel would use up the next layer's int8 range.

@@ -51,7 +51,7 @@ class Qnnpack(Implementation):
     def plan_search(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSearch:
         qconfigs = read_qconfigs(self.captured.model)
         costs = costs_for(self.target.abi)
-        restrictions = find_restrictions(graph.graph, formats, judge.schedule)
+        restrictions = find_restrictions(graph, formats, judge.schedule)
         precision = _layer_format(formats)
         return partial(find_plan, graph, qconfigs, precision, restrictions, costs, judge)
 

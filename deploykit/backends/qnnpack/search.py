@@ -1,6 +1,6 @@
 """Quantizes every layer that has a fast kernel, then reverts layers until accuracy is met."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,14 +28,17 @@ def find_plan(
     graph: GraphModule,
     qconfigs: ModelQConfigs,
     precision: NumberFormat,
-    restrictions: Mapping[Node, Restriction],
+    restrictions: Mapping[Node, Sequence[Restriction]],
     costs: Costs,
     judge: Judge,
     margin_db: float,
 ) -> Plan:
     layers, reasons = _candidates(graph, qconfigs, precision, costs)
-    for node, restriction in restrictions.items():
-        if node in layers and precision_of(layers[node]) in restriction.barred:
+    for node in list(layers):
+        barring = (
+            it for it in restrictions.get(node, ()) if precision_of(layers[node]) in it.barred
+        )
+        if restriction := next(barring, None):
             del layers[node]
             reasons[node] = restriction.reason
 

@@ -62,7 +62,7 @@ def find_choices(
     units: Sequence[Unit],
     ranges: Ranges,
     wanted: Collection[NumberFormat],
-    restrictions: Mapping[Node, Restriction],
+    restrictions: Mapping[Node, Sequence[Restriction]],
 ) -> dict[Unit, Choices]:
     choices: dict[Unit, Choices] = {}
     exact: dict[Node, str] = {}  # Tensors that must be fp32, with the reason.
@@ -80,7 +80,7 @@ def find_choices(
             joined.add(unit.output)
             precisions = [other for other in precisions if other is not NumberFormat.INT8]
             reason = JOINED
-        for restriction in filter(None, map(restrictions.get, unit.nodes)):
+        for restriction in (each for node in unit.nodes for each in restrictions.get(node, ())):
             if restriction.barred.intersection(precisions):
                 precisions = [other for other in precisions if other not in restriction.barred]
                 reason = restriction.reason

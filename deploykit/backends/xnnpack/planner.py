@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from heapq import nsmallest
@@ -51,7 +51,7 @@ class Planner:
         ranges: Ranges,
         cpu: Cpu,
         formats: AllowedFormats,
-        restrictions: Mapping[Node, Restriction],
+        restrictions: Mapping[Node, Sequence[Restriction]],
     ) -> None:
         self.units = find_units(module.graph)
         self.choices = find_choices(self.units, ranges, formats.formats, restrictions)

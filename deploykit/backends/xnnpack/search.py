@@ -48,7 +48,7 @@ class PrecisionSearch:
                 self._ranges = calibrate(module, islice(samples(), _CALLS_TO_FIND_MASKS))
             else:
                 self._ranges = judge.samples.calibrated.of(module, partial(how, module, samples()))
-        restrictions = find_restrictions(module.graph, formats, judge.schedule)
+        restrictions = find_restrictions(module, formats, judge.schedule)
         self._planner = Planner(module, self._ranges, cpu, formats, restrictions)
         in_int4 = [unit.head for unit in self._planner.units_with(NumberFormat.INT4)]
         # Rounding that is fitted to a placeholder would be worse than none for real inputs.
