@@ -7,7 +7,6 @@ from pathlib import Path
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import Backend
-from deploykit.formats.manifest import NOT_ON_APP_RUNTIME
 from deploykit.formats.options import ExportOptions
 from deploykit.formats.target import Target
 from deploykit.support.errors import BadInputError, SetupError
@@ -43,18 +42,19 @@ class AppRuntime:
     def warnings(self) -> list[ExportWarning]:
         if self.python:
             return []
-        said = (
-            f"The program uses only ops that ExecuTorch {self.version} has, but was verified on a "
-            "later release. To verify on the app's own, install it in another virtual environment "
-            "and pass that one's python as --runtime-python."
-        )
         if release(self.version) < release(OLDEST_APP_RUNTIME):
             said = (
                 f"The app ships ExecuTorch {self.version}, and deploykit knows releases only from "
                 f"{OLDEST_APP_RUNTIME} on, so the program may not load there. Upgrade the app's "
                 "runtime, or verify on it with --runtime-python."
             )
-        return [ExportWarning(said, NOT_ON_APP_RUNTIME)]
+            return [ExportWarning(said, "it was not verified on the app's release of ExecuTorch")]
+        said = (
+            f"The program uses only ops that ExecuTorch {self.version} has, but was verified on a "
+            "later release. To verify on the app's own, install it in another virtual environment "
+            "and pass that one's python as --runtime-python."
+        )
+        return [ExportWarning(said)]
 
 
 class OlderRuntime(HostRuntime):

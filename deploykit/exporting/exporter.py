@@ -215,15 +215,23 @@ class Exporter(ExitStack):
         *,
         as_stock: bool = False,
         among_others: bool = False,
+        accepted: float | None = None,
     ) -> Artifact:
-        """`among_others` is for a plan whose metrics are shown beside those of other plans."""
+        """`among_others` is for a plan whose metrics are shown beside those of other plans.
+
+        No floor has steered such a plan, but its drop counts as allowed up to `accepted`.
+        """
         verification, name = found.manifest.verification, self.model.name
         problem, (metrics, failures) = verification.problem, self._metrics(found)
         size_mb, limit = found.program.stat().st_size / 1e6, self.options.max_size_mb
         if not (as_stock or problem or limit is None or size_mb <= limit):
             problem = f"the file takes {size_mb:.2f} MB, and --max-size-mb is {limit:g}"
         changes: dict[str, Any] = {"metrics": metrics, "metric": next(iter(metrics.values()), None)}
-        drops = list(metric_warnings(metrics)) if self.options.max_drop is None else []
+        largest = max((metric.drop for metric in metrics.values()), default=math.inf)
+        is_accepted = accepted is not None and largest <= accepted
+        max_drop = accepted if is_accepted else self.options.max_drop
+        notable = list(metric_warnings(metrics))
+        drops = notable if max_drop is None else []
         if as_stock:
             changes["min_sqnr_db"] = None
             texts = [f"The stock export of {name} is not right: {problem}."] if problem else []
@@ -237,9 +245,8 @@ class Exporter(ExitStack):
             texts = [*found.manifest.warnings, *(each.text for each in warnings)]
             unjudged = filter(None, (each.unjudged for each in warnings))
             changes["unjudged"] = (*verification.unjudged, *unjudged)
-            changes["max_drop"] = self.options.max_drop
-        if drops and among_others:  # Whoever picks this plan accepts its drop, so it must replay.
-            largest = max(metric.drop for metric in metrics.values())
+            changes["max_drop"] = max_drop
+        if notable and among_others:  # Whoever picks this plan accepts its drop, so it must replay.
             recipe = recipe.but(max_drop=math.ceil(largest * 1e6) / 1e6)
         manifest = found.manifest.model_copy(
             update={

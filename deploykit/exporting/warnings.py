@@ -64,5 +64,5 @@ def metric_warnings(metrics: Mapping[str, TaskMetric]) -> Iterator[ExportWarning
             yield ExportWarning(
                 f"In the export, {change}. Set a floor with --max-drop. For a model with only a "
                 "forward(), `deploykit accuracy` shows which layers lose it.",
-                f"{change}, and the export had no --max-drop",
+                f"{change}, which no --max-drop allowed",
             )

@@ -23,7 +23,6 @@ _DROP_FROM_ZERO = 1e-4  # Nothing is a share of zero, and even fp32 differs a li
 FROM_NO_DATA = "its int8 ranges come from no real data"
 ON_NO_DATA = "it was verified on no unseen real input"
 NOT_ON_ARM = "its fp16 layers were not verified on ARM"
-NOT_ON_APP_RUNTIME = "it was not verified on the app's release of ExecuTorch"
 
 if TYPE_CHECKING:
     BackendName = str

@@ -50,6 +50,7 @@ def capture(model: Model, example: Tensors | None = None) -> Capture:
     except Exception as error:
         if is_own_bug(error):
             raise
+        model.attribute_state.require_none_that_matters(model.name)
         raise _refusal(model, error) from error
     finally:
         model.reset()

@@ -89,7 +89,7 @@ def tradeoff(
 
         rungs = distinct_plans(start, build, step_db)
         stack.enter_context(writing_to(folder))
-        artifacts = _publish(exporter, rungs, folder, threads)
+        artifacts = _publish(exporter, rungs, folder, threads, options.max_drop)
         with step(f"Measuring {len(artifacts)} plan(s) on {station.id}"):
             points = _measure(session, artifacts, threads)
         limit = artifacts[0].manifest.cheaper_plan_problem
@@ -160,7 +160,7 @@ def _listed(folder: Path) -> list[str]:
 
 
 def _publish(
-    exporter: "Exporter", rungs: Sequence[Rung], folder: Path, threads: int
+    exporter: "Exporter", rungs: Sequence[Rung], folder: Path, threads: int, max_drop: float | None
 ) -> list[Artifact]:
     """An earlier run's figures go first, so that they never describe other programs."""
     names = [f"plan-{number}" for number in range(1, len(rungs) + 1)]
@@ -175,7 +175,8 @@ def _publish(
     artifacts = []
     for name, (recipe, found) in zip(names, rungs, strict=True):
         kept = recipe.tuned_for(exporter.options, exporter.target.name, threads)
-        artifacts.append(exporter.publish(found, kept, folder / name, among_others=True))
+        place = folder / name
+        artifacts.append(exporter.publish(found, kept, place, among_others=True, accepted=max_drop))
     return artifacts
 
 

@@ -46,7 +46,7 @@ def test_without_data_raw_features_of_any_scales_survive_and_the_rest_is_quantiz
 
 def test_without_data_fp16_is_only_for_tensors_that_no_input_makes_overflow(tmp_path):
     def depthwise():
-        return nn.Conv2d(32, 32, 5, groups=32, bias=False)
+        return nn.Conv2d(32, 32, 5, groups=32)
 
     layers = (nn.Conv2d(3, 32, 1), nn.ReLU(), depthwise(), nn.ReLU6(), depthwise(), nn.ReLU6())
     model, shape = nn.Sequential(*layers, depthwise()), (1, 3, 32, 32)

@@ -30,6 +30,12 @@ def evaluate(run):
     same = torch.cat([run(x).argmax(1) == eager(x).argmax(1) for x in batches]).float().mean()
     return {"top1": same, "errors": 1 - same}
 """
+# With so many classes, int8 pays in the head, and so `auto` chooses it.
+WIDE_CLASSIFIER = (
+    CLASSIFIER.replace(', "errors": 1 - same', "")
+    .replace('["errors"]', "False")
+    .replace("(48, 8)", "(48, 256)")
+)
 RELU = "def build():\n    return nn.ReLU().eval(), torch.ones(4)\n"
 INT8 = ("--precision", "int8")
 
@@ -118,9 +124,7 @@ def test_the_metric_is_a_budget_and_every_report_shows_it(unguarded, guarded, ti
 
 
 def test_auto_keeps_the_users_metric_unless_told_otherwise(tmp_path):
-    body = CLASSIFIER.replace(', "errors": 1 - same', "").replace('["errors"]', "False")
-    body = body.replace("(48, 8)", "(48, 256)")  # With so many classes, int8 pays in the head.
-    model, target = write_model(tmp_path / "model.py", body), "arm64-baseline"
+    model, target = write_model(tmp_path / "model.py", WIDE_CLASSIFIER), "arm64-baseline"
     kept = deploykit.export(model, tmp_path / "kept", target=target).manifest.verification
     options = deploykit.ExportOptions(max_drop=1)
     freed = deploykit.export(model, tmp_path / "freed", target=target, options=options)
@@ -128,14 +132,36 @@ def test_auto_keeps_the_users_metric_unless_told_otherwise(tmp_path):
     assert kept.unjudged == freed.manifest.verification.unjudged == ()
 
 
+def test_a_plan_of_the_tradeoff_that_loses_more_is_accepted_and_replays(phone, tmp_path):
+    model, briefly = (
+        write_model(tmp_path / "model.py", WIDE_CLASSIFIER),
+        {"rounds": 1, "iterations": 2},
+    )
+    deploykit.tradeoff(
+        model,
+        tmp_path / "plans",
+        device="virtual",
+        options=deploykit.ExportOptions(max_drop=0.9),
+        bench_options=deploykit.BenchOptions(**briefly),
+        step_db=80,
+    )
+    plan = deploykit.load_artifact(tmp_path / "plans/plan-1")
+    assert (plan.manifest.verification.metric.drop > 0.1, plan.manifest.verification.unjudged) == (
+        True,
+        (),
+    )
+    options = deploykit.ExportOptions(recipe=plan.folder)
+    again = deploykit.export(model, tmp_path / "again", options=options)
+    assert again.manifest.sha256 == plan.manifest.sha256
+
+
 def test_a_drop_that_no_floor_allowed_is_not_judged(unguarded):
     assert "top1 goes from 1 to" in unguarded.manifest.verification.unjudged[0]
 
 
 def test_a_plan_on_which_evaluate_fails_is_not_chosen(tmp_path):
-    body = CLASSIFIER.replace("    return {", "    assert same > 0.97\n    return {")
-    body = body.replace("(48, 8)", "(48, 256)")
-    model = write_model(tmp_path / "model.py", body.replace("1 - same", "0"))
+    body = WIDE_CLASSIFIER.replace("    return {", "    assert same > 0.97\n    return {")
+    model = write_model(tmp_path / "model.py", body)
     checked = deploykit.export(model, tmp_path / "a", target="arm64-baseline").manifest.verification
     assert (checked.metric.exported > 0.97, checked.unjudged) == (True, ())
 

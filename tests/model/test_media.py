@@ -16,6 +16,7 @@ from deploykit.frontend.loading import load_model, model_of
 from deploykit.frontend.media_files import MOST_FILES
 from deploykit.frontend.samples import Samples
 from deploykit.frontend.shapes import InputShapes
+from deploykit.support.files import without_folders
 from tests.support.models import Function, write_model
 
 RAW = {"image_normalize": "0..255"}
@@ -200,7 +201,7 @@ def test_preprocess_turns_any_file_into_named_inputs(tmp_path, caplog):
     shapes = InputShapes(((1, 2), (1, 2)), {})
     found = [ids.tolist() for ids, _ in Samples(model, shapes, folder).everything()]
     assert found == [[[1, 2]], [[3, 4]], [[5, 6]]]
-    assert "on about.md failed at model.py" in caplog.text
+    assert "on about.md failed at model.py" in without_folders(caplog.text)
     (folder / "c.txt").write_text("seven")
     with pytest.raises(BadInputError, match=r"c\.txt failed at .*model\.py:\d+"):
         Samples(model, shapes, folder)

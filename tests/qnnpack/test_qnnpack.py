@@ -69,6 +69,9 @@ def test_a_32_bit_target_is_judged_by_its_own_kernels(tmp_path):
     body = """
     def build():
         return nn.Conv2d(8, 8, 7, groups=8).eval(), (torch.randn(1, 8, 12, 12),)
+
+    def calibration():
+        return torch.randn(8, 1, 8, 12, 12)
     """
     model = write_model(tmp_path / "net.py", body)
     options = deploykit.ExportOptions(rewrite=False, **QNNPACK)

@@ -32,9 +32,13 @@ def saved(model, inputs, path, **options):
     return path
 
 
-def test_the_speech_model_is_checked_profiled_and_estimated_over_adb(baseline_phone, tmp_path):
+def test_the_speech_model_is_checked_profiled_and_estimated_over_adb(
+    baseline_phone, tmp_path, tmp_path_factory
+):
     where = ("--device", baseline_phone.address, "--with-stock", "-o", tmp_path)
-    result = invoke("push-and-bench", BENCHMARKS / "speech_subsampler.py", *WHICH, *where)
+    model, data = BENCHMARKS / "speech_subsampler.py", tmp_path_factory.mktemp("data") / "data.pt"
+    runpy.run_path(str(BENCHMARKS.parent / "noise.py"))["main"](str(model), str(data))
+    result = invoke("push-and-bench", model, "--calibration", data, *WHICH, *where)
     assert_exits(result, 0, "quantized::layer_norm", "estimated ms are for")
     ours, naive = rows_of(tmp_path)
     for row in (ours, naive):
@@ -55,7 +59,7 @@ def test_naive_int8_and_a_second_thread_cost_the_speech_model_cpu(monkeypatch):
 
 @pytest.mark.parametrize("case", EXPORTABLE, ids=lambda path: path.stem)
 def test_an_export_runs_on_armv7(case, tmp_path):
-    options = deploykit.ExportOptions(backend="qnnpack")
+    options = deploykit.ExportOptions(backend="qnnpack", precision="int8")
     artifact = deploykit.export(case, tmp_path, target="arm32-neon", options=options)
     outputs = on_armv7(artifact.program, artifact.sample_inputs())
     assert artifact.sqnr_db(outputs) > artifact.manifest.verification.sqnr_db - 3
