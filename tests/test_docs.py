@@ -164,12 +164,13 @@ def test_the_tutorial_works_from_its_first_step_to_its_last(phone, tmp_path, mon
         transformers.AutoModelForImageClassification, "from_pretrained", tiny_resnet
     )
     monkeypatch.chdir(tmp_path)
-    for language, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
+    # The tiny model has only a first plan and a last one.
+    page = re.sub(r"plan-[3-9]", "plan-2", (ROOT / "docs/tutorial.md").read_text())
+    for language, text in BLOCK.findall(page):
         if name := FILE_NAME.match(text):
             Path(name[1]).write_text(text)
         for line in commands_of(language, text):
-            # The tiny model has only a first plan and a last one.
-            program, *words = shlex.split(re.sub(r"plan-[3-9]", "plan-2", line))
+            program, *words = shlex.split(line)
             if program == "cd":
                 os.chdir(words[0])
             elif program == "python":
