@@ -1,5 +1,6 @@
 """State reaches the program wherever the model keeps it, or is refused by its name."""
 
+import runpy
 from collections import deque
 from types import SimpleNamespace
 
@@ -174,3 +175,30 @@ def test_state_that_has_settled_keeps_static_int8(tmp_path):
     model, data = RunningMean(0.3), frames(48, 128)
     artifact = export_module(model, data[0], tmp_path, samples=data, precision="int8", min_sqnr=15)
     assert artifact.manifest.layer_precisions == {"int8": 1}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "def calibration():\n    return frames(32, 128)",
+        "def calibration():\n    return [frames(16, 128) for _ in range(4)]\n"
+        "def drive(app, sample):\n    for frame in sample:\n        app.step(*frame)",
+    ],
+    ids=["in turn", "driven"],
+)
+def test_the_state_of_a_named_method_may_outlive_calibration_too(data, tmp_path):
+    body = f"""
+import deploykit
+from tests.exporting.test_state import RunningMean, frames
+
+def build():
+    torch.manual_seed(0)
+    module = nn.ModuleDict({{"step": RunningMean(0.002)}})
+    return module.eval(), {{"step": deploykit.Method(frames(1, 128)[0])}}
+
+{data}
+"""
+    path = write_model(tmp_path / "model.py", body)
+    artifact = deploykit.export(path, tmp_path / "out", target=NO_FP16)
+    model = runpy.run_path(str(path))["build"]()[0].step
+    assert worst_db(artifact, model, frames(1500, 128), method="step") > 21
