@@ -141,8 +141,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.flaky(reruns=2, condition="config.android_crashed"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def runner(phone):
+    """A runner remembers what it has pushed, and the tests of farms delete that from the phone."""
     with phone.connect() as device:
         yield RemoteRunner(device, deploykit.build_runner("arm64-v8a"))
 
