@@ -19,7 +19,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 _LOSSY = frozenset(NumberFormat) - {NumberFormat.FP32}
 # Where the example is a placeholder around 1, the app may pass pixels or even 16-bit sound.
 _LOUDER = 2.0**15
-_FP16_PEAK = 1e4  # This leaves room for partial sums below fp16's largest value.
+FP16_PEAK = 1e4  # This leaves room for unseen inputs and partial sums below fp16's largest value.
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _overflowing(module: GraphModule, call: Tensors) -> set[Node]:
     found = set[Node]()
 
     def watch(node: Node, value: Tensor) -> None:
-        if value.numel() and not value.abs().max() <= _FP16_PEAK:
+        if value.numel() and not value.abs().max() <= FP16_PEAK:
             found.update((node, *node.users))
 
     state = getattr(call, "state", {})

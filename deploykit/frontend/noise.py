@@ -5,7 +5,7 @@ from torch import Tensor
 
 from deploykit.frontend.structure import Tensors
 
-_MASK_MAGNITUDE = 1e30
+MASK_MAGNITUDE = 1e30  # An input's value of this size stands for infinity in a mask.
 
 
 def noise_like(example: Tensors, gain: float = 1.0) -> list[Tensors]:
@@ -17,7 +17,7 @@ def noise_like(example: Tensors, gain: float = 1.0) -> list[Tensors]:
 
     def like(tensor: Tensor, draw: str) -> Tensor:
         values = tensor.double() if tensor.is_floating_point() and tensor.numel() else None
-        if values is None or not values.abs().max() < _MASK_MAGNITUDE:
+        if values is None or not values.abs().max() < MASK_MAGNITUDE:
             return tensor
         size = values.square().mean().sqrt().item() or 1.0
         noise: Tensor = getattr(torch, draw)(tensor.shape, generator=generator) * size * gain

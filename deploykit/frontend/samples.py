@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deploykit.formats.options import ExportOptions
 from deploykit.frontend.model import Model
+from deploykit.frontend.noise import MASK_MAGNITUDE
 from deploykit.frontend.sample_files import FORMS
 from deploykit.frontend.sample_reader import SampleReader, as_array, require_count
 from deploykit.frontend.shapes import InputShapes
@@ -157,7 +158,7 @@ def _ordinary(tensor: Tensor) -> Tensor:
     """Masks hold huge values that say nothing about the scale, so those are left out."""
     if not tensor.is_floating_point():
         return tensor.new_empty(0)
-    return tensor[tensor.float().abs() < 1e30]
+    return tensor[tensor.float().abs() < MASK_MAGNITUDE]
 
 
 def _widened(span: Span, tensor: Tensor) -> Span:

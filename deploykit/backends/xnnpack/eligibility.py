@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from deploykit.backends.restrictions import Restriction
+from deploykit.backends.restrictions import FP16_PEAK, Restriction
 from deploykit.backends.xnnpack.int4 import has_int4_kernel
 from deploykit.backends.xnnpack.qparams import own_qparams
 from deploykit.backends.xnnpack.quantize import weight_scales
@@ -30,7 +30,7 @@ from deploykit.graph.nodes import (
 _MASK_MAGNITUDE = 1e4  # The smallest constant in common use as minus infinity.
 _HUGE = 1e8  # A value this large is taken for a mask that came in as an input.
 # A tensor's peak must lie in this range, which leaves room for unseen inputs and partial sums.
-_FP16_RANGE = (1e-3, 1e4)
+_FP16_RANGE = (1e-3, FP16_PEAK)
 _JOINED_RANGE_RATIO = 16
 _MASK_MAKERS = ("add", "sub", "mul", "where", "full", "full_like", "scalar_tensor", "masked_fill")
 _MASK_CONSUMERS = (
