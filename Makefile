@@ -1,7 +1,7 @@
 BIN := .venv/bin
 CPP := $(shell find android_runner deploykit tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-qnnpack32 test-versions lint lint-workflows format docs schema dist fuzz setup
+.PHONY: demo test test-quick test-qnnpack32 test-versions lint lint-workflows format docs schema dist fuzz setup
 
 demo: setup
 	$(BIN)/deploykit push-and-bench examples/convnext.py --device virtual --with-stock -o runs/demo
@@ -9,6 +9,11 @@ demo: setup
 test: export FOR_TESTS = 1
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# tests/quick.py chooses the tests. They need no QEMU, browser, Kotlin or npm.
+test-quick: export WITHOUT_QEMU = 1
+test-quick: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p tests.quick --numprocesses 2 --dist loadfile
 
 # The first run compiles PyTorch's lite interpreter, which is why `test` leaves these tests out.
 test-qnnpack32: setup

@@ -19,7 +19,7 @@ import numpy as np
 from probes import Probe, built_probe, probes, round_trips
 from scipy.optimize import nnls
 
-from deploykit.backends.xnnpack.kernel_costs import MATRIX_KERNELS, TABLES, Work, features
+from deploykit.backends.xnnpack.kernels.kernel_costs import MATRIX_KERNELS, TABLES, Work, features
 from deploykit.backends.xnnpack.program import read_method
 from deploykit.devices.emulator.cores import CORES
 from deploykit.devices.emulator.jobs import trace_job

@@ -34,8 +34,8 @@ from deploykit.devices.emulator.jobs import trace_job
 from deploykit.devices.emulator.process import Emulator
 from deploykit.devices.emulator.trace import Counts
 from deploykit.devices.runner.protocol import Job
-from deploykit.formats.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB, HIGH_EFFORT
-from deploykit.formats.target import Target
+from deploykit.formats.config.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB, HIGH_EFFORT
+from deploykit.formats.config.target import Target
 from deploykit.support.files import (
     cache_dir,
     combined_digest,

@@ -15,10 +15,10 @@ from deploykit import Artifact, DeploykitError, ExportOptions, Recipe, load_arti
 from deploykit.backends.xnnpack import stock
 from deploykit.exporting.cache import tensor_digest
 from deploykit.exporting.exporter import Exporter
+from deploykit.formats.config.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import Target
 from deploykit.formats.number_format import STOCK_FORMATS, NumberFormat
-from deploykit.formats.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import Target
 from deploykit.frontend.loading import load_model
 from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.files import cached_folder, combined_digest, sha256_of

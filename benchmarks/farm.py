@@ -16,9 +16,9 @@ import deploykit
 from deploykit.bench.recorder import Recorder
 from deploykit.bench.scheduler import Task, run_tasks
 from deploykit.bench.subject import load_subject
-from deploykit.devices.facts import probe
 from deploykit.devices.host import HostDevice
 from deploykit.devices.pools.stations import Fleet, Station, assign
+from deploykit.devices.probing.facts import probe
 from deploykit.devices.store import Store
 from deploykit.support.files import scratch_dir
 

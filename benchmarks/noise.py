@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.loading import Model, load_model
 from deploykit.frontend.structure import Tensors
 

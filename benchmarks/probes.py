@@ -11,18 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deploykit.backends.xnnpack.int4 import round_layers
-from deploykit.backends.xnnpack.lower import lower
-from deploykit.backends.xnnpack.quantize import apply_plan
-from deploykit.backends.xnnpack.ranges import calibrate
-from deploykit.backends.xnnpack.support import is_channels_last, is_delegated
-from deploykit.backends.xnnpack.units import find_units
-from deploykit.backends.xnnpack.work import delegated_work, outside_work
+from deploykit.backends.xnnpack.kernels.support import is_channels_last, is_delegated
+from deploykit.backends.xnnpack.kernels.units import find_units
+from deploykit.backends.xnnpack.kernels.work import delegated_work, outside_work
+from deploykit.backends.xnnpack.lowering.lower import lower_methods
+from deploykit.backends.xnnpack.lowering.quantize import apply_plan
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.capture import capture, functional_graph
 from deploykit.frontend.loading import model_of
 from deploykit.graph.nodes import elements, first_input
 from deploykit.graph.normalize import normalize
+from deploykit.quantization.calibration import calibrate
+from deploykit.quantization.rounding.int4 import round_layers
 from deploykit.support.files import cached_folder, combined_digest, sha256_of
 
 Case = tuple[Callable[[Tensor], Tensor], tuple[int, ...]]  # A function and its input's shape.
@@ -171,7 +171,8 @@ def build_probe(probe: Probe, precision: NumberFormat, cases: Sequence[Case], fo
     }
     in_int4 = [unit.head for unit in plan if precision is NumberFormat.INT4]
     round_layers(module, in_int4, lambda: [example], {})
-    program = lower(apply_plan(module, plan, calibrate(module, [example])), example, None)
+    forward = (apply_plan(module, plan, calibrate(module, [example])), example, None)
+    program = lower_methods({"forward": forward}, {}, None, shares_state=False)
     sizes = []
     for node in results:
         if probe.then or probe.kernel == "table":

@@ -17,7 +17,7 @@ import numpy as np
 from competitors import Subject
 
 from deploykit import ExportOptions, Recipe, build_runner, load_target
-from deploykit.bench.statistics import cpu_percent, idle_cpu_ms
+from deploykit.bench.judging.statistics import cpu_percent, idle_cpu_ms
 from deploykit.devices.runner.protocol import Job
 from deploykit.devices.runner.remote import RemoteRunner
 from deploykit.devices.virtual.machine import launch

@@ -23,7 +23,7 @@ import sys
 from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.loading import load_model
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 model = load_model(ModelSource.parse(sys.argv[1]), {})
 stock_program(model, NumberFormat.INT8, [model.signature.example])
 """

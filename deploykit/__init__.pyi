@@ -1,6 +1,6 @@
-from .bench.comparison import Pair as Pair
-from .bench.comparison import RunComparison as RunComparison
-from .bench.comparison import compare as compare
+from .bench.judging.comparison import Pair as Pair
+from .bench.judging.comparison import RunComparison as RunComparison
+from .bench.judging.comparison import compare as compare
 from .devices.discovery import ListedDevice as ListedDevice
 from .devices.discovery import list_devices as list_devices
 from .devices.runner.api import build_own_runner as build_own_runner
@@ -22,6 +22,13 @@ from .formats.artifact import Artifact as Artifact
 from .formats.artifact import load_artifact as load_artifact
 from .formats.catalog import Explanation as Explanation
 from .formats.catalog import explain as explain
+from .formats.config.options import BenchOptions as BenchOptions
+from .formats.config.options import ExportOptions as ExportOptions
+from .formats.config.target import BenchSettings as BenchSettings
+from .formats.config.target import Budgets as Budgets
+from .formats.config.target import Target as Target
+from .formats.config.target import list_targets as list_targets
+from .formats.config.target import load_target as load_target
 from .formats.findings import CheckReport as CheckReport
 from .formats.findings import Finding as Finding
 from .formats.findings import Severity as Severity
@@ -29,8 +36,6 @@ from .formats.layers import AccuracyReport as AccuracyReport
 from .formats.layers import LayerAccuracy as LayerAccuracy
 from .formats.manifest import Manifest as Manifest
 from .formats.manifest import TaskMetric as TaskMetric
-from .formats.options import BenchOptions as BenchOptions
-from .formats.options import ExportOptions as ExportOptions
 from .formats.recipe import Recipe as Recipe
 from .formats.results import Comparison as Comparison
 from .formats.results import Doubt as Doubt
@@ -39,11 +44,6 @@ from .formats.results import Run as Run
 from .formats.results import Status as Status
 from .formats.results import Verdict as Verdict
 from .formats.results import load_run as load_run
-from .formats.target import BenchSettings as BenchSettings
-from .formats.target import Budgets as Budgets
-from .formats.target import Target as Target
-from .formats.target import list_targets as list_targets
-from .formats.target import load_target as load_target
 from .formats.tradeoff import Tradeoff as Tradeoff
 from .formats.tradeoff import TradeoffPoint as TradeoffPoint
 from .formats.trials import Trial as Trial

@@ -1,4 +1,4 @@
-"""Derives deploykit/backends/xnnpack/schema.json from the installed ExecuTorch."""
+"""Derives deploykit/backends/xnnpack/reading/schema.json from the installed ExecuTorch."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from deploykit.backends.xnnpack.fallbacks import optimized_ops, portable_ops
+from deploykit.backends.xnnpack.kernels.fallbacks import optimized_ops, portable_ops
 
 SCHEMAS = (
     "schema/program.fbs",
@@ -22,7 +22,7 @@ TABLES = (
     "_XNNNode1x1", "_XNNNode2x1", "_XNNNodeConv", "_XNNPooling2D", "_XNNCat", "NamedData",
     "ConstantDataOffset",
 )  # fmt: skip
-OUTPUT = Path(__file__).parents[1] / "deploykit/backends/xnnpack/schema.json"
+OUTPUT = Path(__file__).parents[1] / "deploykit/backends/xnnpack/reading/schema.json"
 
 
 def derive() -> dict[str, Any]:

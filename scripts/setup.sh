@@ -23,8 +23,10 @@ need g++-arm-linux-gnueabihf "builds the runner for arm32" command -v arm-linux-
 need flatbuffers-compiler "makes the arm32 engine's readers" test -x /usr/bin/flatc
 need libflatbuffers-dev "which use this library" test -e /usr/include/flatbuffers/flatbuffers.h
 need nlohmann-json3-dev "the runner's JSON library" test -e /usr/include/nlohmann/json.hpp
-need qemu-system-arm "runs the virtual phone" command -v qemu-system-aarch64
-need qemu-user "verifies fp16 on ARM code, and estimates times" command -v qemu-aarch64
+if [ -z "${WITHOUT_QEMU:-}" ]; then
+  need qemu-system-arm "runs the virtual phone" command -v qemu-system-aarch64
+  need qemu-user "verifies fp16 on ARM code, and estimates times" command -v qemu-aarch64
+fi
 need mmdebstrap "fetches the virtual phone's system" command -v mmdebstrap
 need debian-archive-keyring "verifies that system" test -e /usr/share/keyrings/debian-archive-keyring.gpg
 need cpio "packs that system" command -v cpio

@@ -66,8 +66,8 @@ def _fallbacks():
     """Collects each plainer export that was made because the one that was asked for failed."""
     seen, build = [], Pipeline.build
 
-    def noting(pipeline, recipe):
-        built = build(pipeline, recipe)
+    def noting(*given, **keywords):
+        built = build(*given, **keywords)
         seen.extend(filter(None, [built.fallback]))
         return built
 

@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
 
-from deploykit.frontend.collapse import collapsed_slices
 from deploykit.support.accuracy import sqnr_db
+from deploykit.verification.collapse import MIN_SLICE_SQNR_DB, weakest_slices
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.standard_normal(1000).astype("float32")
+
+
+def collapsed_slices(reference, actual):
+    return [it for it in weakest_slices(reference, actual) if it.sqnr_db < MIN_SLICE_SQNR_DB]
 
 
 def test_a_tenth_of_the_amplitude_is_20_db_and_equality_is_200():

@@ -10,6 +10,13 @@ import pytest
 
 from deploykit.devices.runner.bundle import read_bundle, verify
 from tests.support.faults import wait_until
+from tests.support.toolchain import UNOPTIMIZED
+
+
+@pytest.fixture(autouse=True)
+def unoptimized(tmp_path, monkeypatch):
+    (tmp_path / "toolchain.cmake").write_text(UNOPTIMIZED)
+    monkeypatch.setenv("CMAKE_TOOLCHAIN_FILE", str(tmp_path / "toolchain.cmake"))
 
 
 @contextmanager

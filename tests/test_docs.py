@@ -24,7 +24,7 @@ from torch import nn
 import deploykit
 from deploykit.backends.xnnpack.wheels import EXECUTORCH
 from deploykit.devices.runner.sdk import wheel_sdk
-from deploykit.formats.project import find_project
+from deploykit.formats.config.project import find_project
 from deploykit.workflows.tuning import api as tuning
 from scripts.transcripts import BLOCK, FILE_NAME
 from tests.support.commands import assert_exits, invoke

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from deploykit import BadInputError, DeviceError, ExportOptions
-from deploykit.formats.project import Project
+from deploykit.formats.config.project import Project
 from deploykit.workflows.models import open_models
 from tests.support.commands import assert_exits, invoke
 

@@ -8,18 +8,7 @@
 namespace runner {
 namespace {
 
-Tensor make_tensor(const nlohmann::json& input, std::vector<uint8_t> bytes) {
-  return {input.at("dtype").get<std::string>(), input.at("shape").get<std::vector<int32_t>>(),
-          std::move(bytes)};
-}
-
-MethodCall read_plain_call(const nlohmann::json& document) {
-  MethodCall call{document.at("method").get<std::string>(), {}};
-  for (const auto& input : document.at("inputs")) {
-    call.inputs.push_back(make_tensor(input, read_file(input.at("path").get<std::string>())));
-  }
-  return call;
-}
+constexpr int kFormat = 2;
 
 // The inputs of all calls follow each other in one file.
 std::vector<MethodCall> read_calls(const nlohmann::json& document) {
@@ -32,7 +21,9 @@ std::vector<MethodCall> read_calls(const nlohmann::json& document) {
       std::vector<uint8_t> bytes(input.at("bytes").get<size_t>());
       file.read(reinterpret_cast<char*>(bytes.data()), bytes.size());
       if (!file) throw std::runtime_error("cannot read " + path);
-      calls.back().inputs.push_back(make_tensor(input, std::move(bytes)));
+      calls.back().inputs.push_back({input.at("dtype").get<std::string>(),
+                                     input.at("shape").get<std::vector<int32_t>>(),
+                                     std::move(bytes)});
     }
   }
   if (calls.empty()) throw std::runtime_error("the job has no call");
@@ -62,10 +53,7 @@ std::vector<uint8_t> read_file(const std::string& path, size_t spare_capacity) {
 
 Job read_job(const std::string& path) {
   const auto document = nlohmann::json::parse(read_file(path));
-  const auto& format = document.at("format");
-  if (format != kPlainFormat && format != kListFormat) {
-    throw std::runtime_error("unknown job format");
-  }
+  if (document.at("format") != kFormat) throw std::runtime_error("unknown job format");
   Job job;
   document.at("model").get_to(job.model_path);
   document.at("threads").get_to(job.threads);
@@ -90,10 +78,6 @@ Job read_job(const std::string& path) {
   if (job.threads < 1 || job.warmup < 0 || job.iterations < 1 || job.bursts < 1 ||
       job.sample_period_ns < 1) {
     throw std::runtime_error("a count in the job is out of range");
-  }
-  if (format == kPlainFormat) {
-    job.calls.push_back(read_plain_call(document));
-    return job;
   }
   job.calls = read_calls(document);
   document.at("replay").get_to(job.replay);

@@ -7,9 +7,6 @@
 
 namespace runner {
 
-// A job of format 1 has one call, and one of format 2 has a list of calls.
-constexpr int kPlainFormat = 1, kListFormat = 2;
-
 struct MethodCall {
   std::string method;
   std::vector<Tensor> inputs;

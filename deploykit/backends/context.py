@@ -4,14 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch.fx import Node
-
 from deploykit.formats.number_format import NumberFormat
-from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, elements
 
-if TYPE_CHECKING:  # It loads ExecuTorch, which a cached export does without.
-    from deploykit.backends.xnnpack.cost import Cpu
+if TYPE_CHECKING:  # Checking a written program loads some rules, and must not load torch.
+    from torch.fx import Node
+
+    from deploykit.backends.xnnpack.kernels.cost import Cpu
+    from deploykit.graph.linear_maps import LinearMap
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,11 @@ class Context:
     float_precision: NumberFormat  # The most likely format of the ops between layers.
     abi: str = "arm64-v8a"  # It selects QNNPACK's cost table.
 
-    def cost(self, layer: LinearMap, like: Node) -> float:
+    def cost(self, layer: "LinearMap", like: "Node") -> float:
         """Estimates the cost of `layer` if its output has as many positions as that of `like`."""
+        from deploykit.graph.linear_maps import LinearMap
+        from deploykit.graph.nodes import FLOAT_ONLY, elements
+
         current = LinearMap.of(like)
         assert current is not None
         pixels = elements(like) // current.outputs

@@ -8,56 +8,97 @@ A backend is a folder here with four modules:
 - implementation.py defines IMPLEMENTATION, a subclass of Implementation.
 
 If its programs can be checked without their model, it also has inspection.py, which defines
-inspect_program(path, target, origins, method) and imports no torch.
+read_kernels(path, target, origins) and imports no torch.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.context import Context
+from deploykit.backends.kernel_list import KernelList
+from deploykit.formats.config.options import DEFAULT_EFFORT
+from deploykit.formats.config.target import Target
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
-from deploykit.formats.options import DEFAULT_EFFORT
+from deploykit.formats.plan import MethodPlan
 from deploykit.formats.program import Program
-from deploykit.formats.target import Target
 from deploykit.frontend.capture import Capture, functional_graph
-from deploykit.frontend.judge import Judge
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.normalize import normalize
 from deploykit.graph.quantized import with_own_quantization
+from deploykit.verification.judge import Judge
+from deploykit.verification.judgement import Judgement
 
 
-class Survey(Protocol):
-    """The kernels that a model gets as it is written, for `check` and its rules."""
-
-    # Each step has an origin, op, shapes, kernel, precision and cost, and may be delegated.
-    steps: list[Any]
-    partitions: int
-
-    @property
-    def cost(self) -> float: ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
+    """The number formats for one method. What takes time is worked out only on request."""
+
     graph: GraphModule  # The graph that it was made for, which is still in fp32.
     precisions: Mapping[Node, NumberFormat]  # By the last node of each kernel. Empty for all fp32.
-    summary: PlanSummary
+    stored: MethodPlan
+    summarize: Callable[[], PlanSummary]
     quantize: Callable[[], GraphModule]  # Applies the plan, and returns a graph to be lowered.
-    cost: float | None = None  # The estimate by which it was chosen, if there was one.
-    is_the_models_own: bool = False  # Whether it keeps the formats of an already quantized model.
+    simulate: Callable[[], Judgement] | None = None  # A plan that rounds no layer needs none.
+    cost: float = 0.0  # It puts one method's plans in order, and its unit is the backend's own.
     weight_bytes: float = 0.0  # An estimate, if the backend makes one.
     weight_bits: Mapping[str, int] = field(default_factory=dict)  # By digest, for shared weights.
+    is_the_models_own: bool = False  # Whether it keeps the formats of an already quantized model.
+
+    @cached_property
+    def key(self) -> str:
+        return self.stored.model_dump_json()
+
+    @property
+    def is_exact(self) -> bool:
+        return self.simulate is None
+
+    @property
+    def headroom_db(self) -> float:
+        """By how much it passes the floors and their margin in simulation."""
+        return self.simulate().headroom_db if self.simulate else math.inf
 
 
-# Finds the cheapest plan that passes the judge by this many decibels, or else the safest one.
-PlanSearch = Callable[[float], Plan]
+class Ladder(Sequence[Plan]):
+    """Plans from the cheapest to the most exact, each of which is made when it is first needed."""
+
+    def __init__(self, length: int, make: Callable[[int], Plan]) -> None:
+        self._rungs, self._make = range(length), make
+        self.made: dict[int, Plan] = {}
+
+    def __len__(self) -> int:
+        return len(self._rungs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if (rung := self._rungs[index]) not in self.made:
+            self.made[rung] = self._make(rung)
+        return self.made[rung]
+
+
+class PlanSpace(ABC):
+    """All the plans that a backend offers for one method's graph. exporting/search chooses."""
+
+    @abstractmethod
+    def ladders(self, need_db: float, formats: AllowedFormats) -> Iterator[Sequence[Plan]]:
+        """Yields ladders for a plan that must pass by `need_db`, the most promising first.
+
+        The first plan of all is the cheapest. One of the ladders ends in an exact plan.
+        """
+
+    @abstractmethod
+    def replay(self, stored: MethodPlan) -> Plan:
+        """Applies a stored plan to today's weights and data, or raises PlanMismatchError."""
+
+    def bar_fp16(self, plan: Plan, nodes: Collection[Node]) -> None:
+        """Keeps these kernels of a plan out of fp16 in all later plans. Only fp16 needs this."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -73,21 +114,18 @@ class Implementation(ABC):
         return with_own_quantization(graph, self.captured.model.quantized_weights)
 
     @abstractmethod
-    def survey(self, precision: NumberFormat) -> Survey: ...
+    def survey(self, precision: NumberFormat) -> KernelList: ...
 
     @abstractmethod
     def rule_context(self, formats: AllowedFormats) -> Context: ...
 
     @abstractmethod
-    def plan_search(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSearch:
-        """Prepares the search for a plan. It may modify `graph`."""
+    def plan_space(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSpace:
+        """It may modify `graph`."""
 
     @abstractmethod
-    def lower(self, graph: GraphModule) -> Program: ...
-
-    def lower_methods(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:
-        """Only a backend whose description has `has_methods` needs this."""
-        raise NotImplementedError
+    def lower(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:
+        """A backend whose description lacks `has_methods` gets only forward()."""
 
     @abstractmethod
     def stock_program(self, precision: NumberFormat, calibration: Iterable[Tensors]) -> Program:

@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from deploykit.devices.base import Device
-from deploykit.devices.conditions import read_state
-from deploykit.devices.power import (
+from deploykit.devices.runner.protocol import Job, Measurement
+from deploykit.devices.sensing.conditions import read_state
+from deploykit.devices.sensing.power import (
     Consumption,
     Meter,
     NoEnergyError,
@@ -17,8 +18,7 @@ from deploykit.devices.power import (
     rail_consumption,
     require_discharging,
 )
-from deploykit.devices.power_trace import POLL_S, PowerTrace, power_trace
-from deploykit.devices.runner.protocol import Job, Measurement
+from deploykit.devices.sensing.power_trace import POLL_S, PowerTrace, power_trace
 from deploykit.formats.results import Energy, EnergySource
 
 BURSTS, _STUDENT_T = 5, 2.776  # For a 95% interval from five values.

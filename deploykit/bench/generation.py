@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from statistics import median
 
-from deploykit.bench.statistics import NS_PER_MS
+from deploykit.bench.judging.statistics import NS_PER_MS
 from deploykit.devices.runner.protocol import Measurement
 from deploykit.formats.generation import DecodingStep, Generation, Transcript
 from deploykit.formats.workload import CallArrays, Workload, chosen_token, eager_tokens

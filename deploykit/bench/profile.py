@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
+from deploykit.bench.judging.statistics import NS_PER_MS
 from deploykit.bench.samples import KernelTime, RawSamples
-from deploykit.bench.statistics import NS_PER_MS
 from deploykit.bench.subject import Subject
 from deploykit.devices.runner.protocol import KernelCall
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from deploykit.bench import statistics
+from deploykit.bench.judging import statistics
 from deploykit.bench.series import Series
 from deploykit.devices.runner.protocol import Job, Measurement
 from deploykit.formats.results import Verdict

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from deploykit.devices.runner.protocol import Measurement
-from deploykit.devices.sensors import Sensor
+from deploykit.devices.sensing.sensors import Sensor
 from deploykit.formats.findings import Finding
 from deploykit.formats.results import Conditions, Row, Run, Sign
 from deploykit.support.documents import Record, read_document

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
+from deploykit.bench.judging.verdicts import failed
 from deploykit.bench.recorder import Recorder
 from deploykit.bench.session import Session
 from deploykit.bench.subject import Subject
-from deploykit.bench.verdicts import failed
 from deploykit.devices.host import HOST
 from deploykit.devices.pools.pool import NoDeviceError, Pool
-from deploykit.formats.options import BenchOptions
+from deploykit.formats.config.options import BenchOptions
+from deploykit.formats.config.target import Target
 from deploykit.formats.results import DeviceInfo, Row, Status
-from deploykit.formats.target import Target
 from deploykit.support.errors import DeviceError
 from deploykit.support.interrupts import Cancelled, Interrupt
 from deploykit.support.progress import log, step

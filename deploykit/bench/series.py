@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from statistics import median, median_low
 
-from deploykit.bench import statistics
-from deploykit.bench.caveats import caveats, unheld_clocks, worst_conditions
 from deploykit.bench.generation import summarize_generation
+from deploykit.bench.judging import statistics
+from deploykit.bench.judging.caveats import caveats, unheld_clocks, worst_conditions
+from deploykit.bench.judging.verdicts import compare_rows, failed, judged
 from deploykit.bench.samples import RawSamples, Round
 from deploykit.bench.subject import Subject
-from deploykit.bench.verdicts import compare_rows, failed, judged
 from deploykit.devices.preparation import Preparation
 from deploykit.devices.runner.protocol import Job
 from deploykit.formats.generation import Transcript
@@ -78,7 +78,7 @@ class Series:
             "cpu_percent": statistics.cpu_percent(rounds, paced=paced),
             "idle_cpu_ms": statistics.idle_cpu_ms(rounds) if paced else None,
             "missed_deadlines": sum(call.late for call in calls) if paced else None,
-            "instructions": statistics.median_instructions(rounds),
+            "instructions": _median_count([call.instructions or None for call in calls]),
             "cycles": _median_count([call.cycles for call in calls]),
             "cache_misses": _median_count([call.cache_misses for call in calls]),
             "energy": self.energy,

@@ -7,9 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from deploykit.bench import statistics, sustained
+from deploykit.bench import sustained
 from deploykit.bench.energy import measure_energy
 from deploykit.bench.generation import transcribe
+from deploykit.bench.judging import statistics
+from deploykit.bench.judging.verdicts import time_threshold
 from deploykit.bench.profile import with_profile
 from deploykit.bench.rounds import RoundLengths, is_settled
 from deploykit.bench.samples import RawSamples, Round
@@ -17,24 +19,22 @@ from deploykit.bench.series import Series
 from deploykit.bench.subject import Subject
 from deploykit.bench.throttling import Throttling, calibration_core
 from deploykit.bench.tracing import shortened, traced_job
-from deploykit.bench.verdicts import time_threshold
 from deploykit.devices.base import Device
-from deploykit.devices.conditions import StateReader
 from deploykit.devices.emulator.estimate import core_of, count_call, estimate_time
 from deploykit.devices.emulator.process import Emulator
-from deploykit.devices.facts import Facts
 from deploykit.devices.host import HOST
-from deploykit.devices.power import NoEnergyError, find_meter
 from deploykit.devices.preparation import prepared
+from deploykit.devices.probing.facts import Facts
 from deploykit.devices.runner.api import build_runner
 from deploykit.devices.runner.protocol import Job, Measurement
 from deploykit.devices.runner.remote import RemoteRunner
+from deploykit.devices.sensing.conditions import StateReader, thermal_log
+from deploykit.devices.sensing.power import NoEnergyError, find_meter
 from deploykit.devices.store import Store
-from deploykit.devices.thermal_log import thermal_log
 from deploykit.devices.turns import taking_turn
-from deploykit.formats.options import BenchOptions
+from deploykit.formats.config.options import BenchOptions
+from deploykit.formats.config.target import Target
 from deploykit.formats.results import Estimate, LongRun
-from deploykit.formats.target import Target
 from deploykit.support.errors import DeviceError, DeviceLostError, RunnerError, SetupError
 from deploykit.support.progress import log, step
 
@@ -44,7 +44,6 @@ _ROUND_S, _PACED_ROUND_CALLS, _MOST_ITERATIONS, _BUDGET_S = 0.4, 20, 2000, 20.0
 _MOST_ROUNDS = 200
 _THROTTLE_REPEATS, _COOLING_POLL_S, _PING_TIMEOUT_S = 2, 2.0, 10.0
 _PROFILE_PASSES, _PROFILE_WARMUP = 3, 3
-_OLD_RUNNER = "the runner is from release 0.1. Drop it with `deploykit runner forget`"
 
 
 class Session:
@@ -99,12 +98,10 @@ class Session:
             android_spin=not emulated,
             sensors=[sensor.path for sensor in self.facts.sensors],
         )
-        known: dict[str, object] = {
-            "abi": build_runner(self._target.abi, subject.backend.name).abi,
-            "threads": threads,
-        }
-        known |= {"pin": options.pin if self._cores else None, "pool": pool}
-        planned = subject.row(self._target.name, self.facts.info(self._device.id), options, **known)
+        abi = build_runner(self._target.abi, subject.backend.name).abi
+        device, pin = self.facts.info(self._device.id), options.pin if self._cores else None
+        known = {"abi": abi, "threads": threads, "pin": pin, "pool": pool}
+        planned = subject.row(self._target.name, device, options, **known)
         series = Series(subject, planned, job, RawSamples(sensors=self.facts.sensors, rounds=()))
         if subject.baseline and (threads == 1 or not emulated):  # Waiting threads spin.
             series.baseline = self.series(subject.baseline, threads, pool)
@@ -154,7 +151,7 @@ class Session:
         with suppress(DeviceError):
             job = self._traced(series)
             warmup = 0 if emulated or job.first_call_only else _PROFILE_WARMUP
-            job = replace(job, warmup=warmup, iterations=1, rate_hz=None)
+            job = job.once(warmup)
             if options.profile:
                 profiled = [replace(job, profile=True)] * (1 if emulated else _PROFILE_PASSES)
                 passes = [self._run(series, each).kernels for each in profiled]
@@ -182,9 +179,8 @@ class Session:
         bundle = build_runner(target.abi, series.subject.backend.name)
         job = series.traced or traced_job(series)
         estimate = estimate_time(count_call(emulator, bundle, job), target, options.pin)
-        return estimate.model_copy(
-            update={"of_last_step": bool(series.job.replay and not job.replay)}
-        )
+        of_last_step = bool(series.job.replay and not job.replay)
+        return estimate.model_copy(update={"of_last_step": of_last_step})
 
     def reference_sqnr_db(self, series: Series) -> float | None:
         """Runs an artifact once on its own sample, and compares with the eager model's outputs."""
@@ -217,8 +213,6 @@ class Session:
                     continue
                 if self.facts.emulated:
                     series.unavailable[name] = "the device is emulated"
-                elif not series.samples.kept[0].bursts:
-                    series.unavailable[name] = _OLD_RUNNER
                 else:
                     note(f"{name} run of {series.planned.label}, {duration_s:g} s")
                     self._attempt(series, partial(action, duration_s=duration_s))
@@ -337,8 +331,7 @@ class Session:
             usual_calibration_ns=self._throttling.usual_calibration_ns,
         )
         measurement = self._run(series, job, extra_s)
-        self._throttling.note_calibration(measurement)
-        self._throttling.note_frequencies(measurement)
+        self._throttling.note_measurement(measurement)
         return measurement
 
     def _read_state(self) -> None:
@@ -352,9 +345,8 @@ class Session:
     def _discard_last_rounds(self, alive: Sequence[Series]) -> None:
         """Every series loses its last round, so that they stay paired."""
         for series in alive:
-            series.add(
-                series.samples.rounds[-1].model_copy(update={"discarded": True}), replacing=1
-            )
+            last = series.samples.rounds[-1]
+            series.add(last.model_copy(update={"discarded": True}), replacing=1)
         self._attempt(alive[0], self._cool_down)
         self._repeats = max(0, self._repeats - 1)
 
@@ -365,7 +357,6 @@ class Session:
                 self._device.interrupt.sleep(_COOLING_POLL_S)
                 self._read_state()
                 if self._throttling.signs == ("calibration loop",):
-                    brief = replace(series.job, warmup=0, iterations=1, rate_hz=None)
-                    self._run_and_calibrate(series, brief)
+                    self._run_and_calibrate(series, series.job.once())
         if self._throttled:  # Waiting does not help here, so hot rounds are kept, and marked.
             self._repeats = 0

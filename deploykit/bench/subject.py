@@ -13,16 +13,17 @@ import numpy as np
 
 from deploykit.bench.inputs import Inputs, read_inputs, synthetic_inputs
 from deploykit.bench.parts import Part, open_part
+from deploykit.checking.engine import program_report
 from deploykit.devices.runner.protocol import Job, Measurement
 from deploykit.formats.artifact import GIVEN_INPUTS, MANIFEST, Artifact, load_artifact, own_files
 from deploykit.formats.backend import Backend, backend_of, backends
 from deploykit.formats.case import Role, model_name, row_name
+from deploykit.formats.config.options import BenchOptions
+from deploykit.formats.config.target import Budgets, Target
 from deploykit.formats.export_notes import ExportNotes
 from deploykit.formats.findings import Finding
-from deploykit.formats.options import BenchOptions
 from deploykit.formats.program import StepOrigin
 from deploykit.formats.results import DeviceInfo, Row, Status
-from deploykit.formats.target import Budgets, Target
 from deploykit.formats.workload import WORKLOAD_FILE
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import combined_digest, sha256_of
@@ -133,8 +134,9 @@ class Subject:
         """A bare program, with the findings that `check` has for its method."""
         if self.artifact or not self.backend.inspects_programs:
             return self
-        found = self.backend.inspect_program(self.program, target, method=self.method)
-        return replace(self, findings=found.report.findings, places=found.origins)
+        survey = self.backend.read_kernels(self.program, target, {})[self.method]
+        findings = program_report(survey, self.name, target, self.backend).findings
+        return replace(self, findings=findings, places=survey.steps)
 
     def keep(self, folder: Path) -> None:
         """Writes what it takes to run it again, as a baseline."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from deploykit.bench.judging.statistics import NS_PER_MS
 from deploykit.bench.samples import RawSamples, Round, ThermalReading
-from deploykit.bench.statistics import NS_PER_MS
 from deploykit.bench.throttling import LOWERED_LIMIT, SLOWER
-from deploykit.devices.conditions import Thermal
-from deploykit.devices.facts import Facts
+from deploykit.devices.probing.facts import Facts
 from deploykit.devices.runner.protocol import Job, Measurement
-from deploykit.devices.sensors import Sensor, limit_sensor
+from deploykit.devices.sensing.conditions import Thermal
+from deploykit.devices.sensing.sensors import Sensor, limit_sensor
 from deploykit.formats.results import Sign, Sustained
 from deploykit.support.tensors import Array
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from deploykit.devices.conditions import State
-from deploykit.devices.facts import Facts
+from deploykit.devices.probing.facts import Facts
 from deploykit.devices.runner.protocol import Measurement
-from deploykit.devices.sensors import Sensor, frequency_sensors
+from deploykit.devices.sensing.conditions import State
+from deploykit.devices.sensing.sensors import Sensor, frequency_sensors
 from deploykit.formats.results import Sign
 
 LOWERED_LIMIT = 0.97  # A frequency limit under this share of its first value has been lowered.
@@ -54,21 +54,18 @@ class Throttling:
         )
         self._has_slowed = False  # Only another round can show whether that lasts.
 
-    def note_frequencies(self, measurement: Measurement) -> None:
-        """Where the shell may not read a core's limit, its frequency under full load stands in."""
-        for core in self._sensors.keys() - self._first_limits.keys():
-            seen = list(_busy_frequencies(measurement, core, self._sensors[core]))
-            if len(seen) >= _BUSY_SAMPLES:
-                best = self._best_frequencies[core] = max(
-                    *seen, self._best_frequencies.get(core, 0)
-                )
-                self._has_slowed |= max(seen[-_BUSY_SAMPLES:]) < LOWERED_LIMIT * best
-
-    def note_calibration(self, measurement: Measurement) -> None:
-        """Some chips lower their clocks in hardware, which only the calibration loop shows."""
+    def note_measurement(self, measurement: Measurement) -> None:
+        # Some chips lower their clocks in hardware, which only the calibration loop shows.
         usual = self.usual_calibration_ns or measurement.calibration_before_ns
         latest, self.usual_calibration_ns = measurement.calibration_after_ns, usual
         self._signs["calibration loop"] = bool(usual and latest and latest > SLOWER * usual)
+        # Where the shell may not read a core's limit, its frequency under full load stands in.
+        for core in self._sensors.keys() - self._first_limits.keys():
+            seen = list(_busy_frequencies(measurement, core, self._sensors[core]))
+            if len(seen) >= _BUSY_SAMPLES:
+                best = max(*seen, self._best_frequencies.get(core, 0))
+                self._best_frequencies[core] = best
+                self._has_slowed |= max(seen[-_BUSY_SAMPLES:]) < LOWERED_LIMIT * best
 
 
 def _busy_frequencies(measurement: Measurement, core: int, sensor: int) -> Iterator[int]:

@@ -53,8 +53,6 @@ def shortened(job: Job, series: Series, run: Callable[[Job], Measurement]) -> Jo
 
 def _count(job: Job, run: Callable[[Job], Measurement]) -> int:
     try:
-        return (
-            run(replace(job, warmup=0, iterations=1, rate_hz=None)).iterations[0].instructions or 0
-        )
+        return run(job.once()).iterations[0].instructions or 0
     except RunnerError:  # The call cannot run in the initial state.
         return 0

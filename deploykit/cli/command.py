@@ -38,6 +38,13 @@ class Command(click.Command):
                 ctx.exit(ExitCode.ENVIRONMENT)
 
 
+def show(*renderables: Any) -> None:
+    """Prints a command's result. rich is loaded only now, as it is too slow for --help."""
+    from deploykit.cli import console
+
+    console.show(*renderables)
+
+
 def _unforeseen(error: Exception) -> DeploykitError:
     if isinstance(error, OSError):
         return DeploykitError(str(error), "Check the path's permissions and the free space.")

@@ -2,24 +2,11 @@
 
 import click
 
-from deploykit.cli.accuracy import accuracy
-from deploykit.cli.check import check
-from deploykit.cli.clean import clean
-from deploykit.cli.compare import compare
-from deploykit.cli.devices import devices
-from deploykit.cli.doctor import doctor
-from deploykit.cli.explain import explain
-from deploykit.cli.export import export
-from deploykit.cli.handoff import handoff
-from deploykit.cli.init import init
-from deploykit.cli.merge import merge
-from deploykit.cli.push_and_bench import push_and_bench
-from deploykit.cli.report import report
-from deploykit.cli.runner import runner
-from deploykit.cli.targets import targets
-from deploykit.cli.tradeoff import tradeoff
-from deploykit.cli.tune import tune
-from deploykit.cli.virtual import virtual
+from deploykit.cli.commands.hardware import clean, devices, doctor, targets, virtual
+from deploykit.cli.commands.models import accuracy, check, explain, export, tradeoff, tune
+from deploykit.cli.commands.runner import runner
+from deploykit.cli.commands.runs import compare, merge, push_and_bench, report
+from deploykit.cli.commands.scaffolds import handoff, init
 
 
 @click.group(

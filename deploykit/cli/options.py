@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 import deploykit
-from deploykit.formats.settings import Settings
+from deploykit.formats.config.settings import Settings
 
 Callback = Callable[..., Any]
 PATH = click.Path(path_type=Path)

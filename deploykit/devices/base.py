@@ -124,6 +124,15 @@ class Device(ABC):
     def push(self, local: Path, remote: str) -> None:
         """Copy one file to the device, executable, making its folder."""
 
+    def push_bytes(self, content: bytes, remote: str) -> None:
+        with scratch_dir() as local:
+            (local / "content").write_bytes(content)
+            self.push(local / "content", remote)
+
+    def temporary_path(self) -> str:
+        """Returns an unused path on the device, in a folder that the next turn empties."""
+        return f"{self.root}/jobs/{uuid.uuid4().hex}"
+
     @abstractmethod
     def pull(self, remote: str, limit: int) -> bytes:
         """The content of one file, which must not be over `limit` bytes."""
@@ -137,10 +146,8 @@ class Device(ABC):
 
     def _filed(self, command: str) -> str:
         """Pushes a long command as a script, and returns a short command that runs it."""
-        remote = f"{self.root}/jobs/{uuid.uuid4().hex}.sh"
-        with scratch_dir() as local:
-            (local / "script").write_text(command, "utf-8")
-            self.push(local / "script", remote)
+        remote = f"{self.temporary_path()}.sh"
+        self.push_bytes(command.encode(), remote)
         script = shlex.quote(remote)
         return f"(. {script}); code=$?; rm -f {script}; exit $code"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from deploykit.devices.base import Device
 from deploykit.devices.changes import Changes
-from deploykit.devices.facts import ask, run_by
-from deploykit.devices.sensors import cpufreq_file, cpufreq_listing, cpufreq_values
+from deploykit.devices.probing.facts import ask, run_by
+from deploykit.devices.sensing.sensors import cpufreq_file, cpufreq_listing, cpufreq_values
 from deploykit.support.errors import DeviceError
 
 _FIXED_MODE = "cmd power set-fixed-performance-mode-enabled"
@@ -26,14 +26,13 @@ def fix_performance(device: Device, changes: Changes, pinned: Sequence[int]) -> 
     The mode needs Android 11 and the vendor's support, and some vendors accept it and do nothing.
     Unless it holds every core that may be used, it is turned off again and no core is returned.
     """
-    low_before = cpufreq_values(_listing(device, _LOW), _LOW)
+    (low_before,) = _read(device, _LOW)
     # The command prints nothing if it was accepted. Some releases refuse it with an exit code of 0.
     enable = f'said=$({_FIXED_MODE} true 2>&1) && [ -z "$said" ]'
     if not changes.make(enable, f"{_FIXED_MODE} false"):
         return frozenset()
     device.interrupt.sleep(_FIXED_MODE_DELAY_S)
-    listing = _listing(device, _LOW, _HIGH, _NOW, _TOP)
-    low, high, now, top = (cpufreq_values(listing, name) for name in (_LOW, _HIGH, _NOW, _TOP))
+    low, high, now, top = _read(device, _LOW, _HIGH, _NOW, _TOP)
 
     def is_held(core: int) -> bool:
         if core not in low:
@@ -56,10 +55,7 @@ def lock_clocks(device: Device, changes: Changes, shell: str) -> frozenset[int]:
 
     `shell` is from `root_shell`. Thermal protection stays.
     """
-    listing = _listing(device, _LOW, _HIGH, _TOP, _STEPS, _DOMAIN, shell=shell)
-    low, high, top, steps, domains = (
-        cpufreq_values(listing, name) for name in (_LOW, _HIGH, _TOP, _STEPS, _DOMAIN)
-    )
+    low, high, top, steps, domains = _read(device, _LOW, _HIGH, _TOP, _STEPS, _DOMAIN, shell=shell)
     if not top:
         raise _not_locked(device, "it shows no frequency limits")
     if hidden := top.keys() - (low.keys() & high.keys()):
@@ -72,8 +68,7 @@ def lock_clocks(device: Device, changes: Changes, shell: str) -> frozenset[int]:
         lock, undo = _set(core, chosen, chosen), _set(core, low[core][0], high[core][0])
         changes.make(run_by(shell, lock), run_by(shell, undo))
     device.interrupt.sleep(_LIMIT_DELAY_S)
-    listing = _listing(device, _LOW, _HIGH, shell=shell)
-    low, high = cpufreq_values(listing, _LOW), cpufreq_values(listing, _HIGH)
+    low, high = _read(device, _LOW, _HIGH, shell=shell)
     if loose := [core for core in sorted(low) if low[core] != high.get(core)]:
         raise _not_locked(device, f"its kernel or a vendor's service overrides core {loose[0]}")
     return frozenset(low.keys() & top.keys())  # A core may have been parked meanwhile.
@@ -94,8 +89,11 @@ def _set(core: int, low: int, high: int) -> str:
     return "; ".join(f"echo {value} >{cpufreq_file(core, name)}" for name, value in steps)
 
 
-def _listing(device: Device, *names: str, shell: str | None = None) -> str:
-    return ask(device, {"files": run_by(shell, cpufreq_listing(*names))})["files"]
+def _read(
+    device: Device, *names: str, shell: str | None = None
+) -> list[dict[int, tuple[int, ...]]]:
+    listing = ask(device, {"files": run_by(shell, cpufreq_listing(*names))})["files"]
+    return [cpufreq_values(listing, name) for name in names]
 
 
 def _not_locked(device: Device, reason: str) -> DeviceError:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from deploykit.devices.adb.direct import DirectDevice
+from deploykit.devices.adb.keys import load_keys
+from deploykit.devices.adb.server import READY, AdbServer, ServerDevice
 from deploykit.devices.base import Device
-from deploykit.devices.direct import DirectDevice
-from deploykit.devices.facts import Facts, probe
 from deploykit.devices.host import HOST, HostDevice
-from deploykit.devices.keys import load_keys
-from deploykit.devices.server import READY, AdbServer, ServerDevice
+from deploykit.devices.probing.facts import Facts, probe
 from deploykit.devices.virtual.machine import VIRTUAL, kept_phones
 from deploykit.support.errors import BadInputError, DeviceError
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from deploykit.devices.base import Device
 from deploykit.devices.changes import Changes, changing, restore_settings
 from deploykit.devices.clocks import fix_performance, lock_clocks, root_shell
-from deploykit.devices.conditions import read_state
-from deploykit.devices.facts import Facts, ask
 from deploykit.devices.host import HOST
-from deploykit.formats.options import BenchOptions
+from deploykit.devices.probing.facts import Facts, ask
+from deploykit.devices.sensing.conditions import read_state
+from deploykit.formats.config.options import BenchOptions
 from deploykit.formats.results import Clocks
 from deploykit.support.errors import DeviceError
 

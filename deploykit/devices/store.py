@@ -8,16 +8,18 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from deploykit.devices import upload
 from deploykit.devices.base import COMMAND_TIMEOUT_S, Device
 from deploykit.support.errors import BadInputError, DeviceError
 from deploykit.support.files import combined_digest
 from deploykit.support.progress import step
 
+# adbd deletes a file whose transfer breaks, so this is the most that a disconnect can cost.
+PIECE_BYTES = 8 << 20
+_PIECE = ".piece"
 _DEFAULT_CAP_MB, _CAP_VARIABLE = 2000, "DEPLOYKIT_STORE_MB"
 _SLOWEST_HASH_BYTES_PER_S = 200_000
 _ANNOUNCED_BYTES = 1_000_000
@@ -116,7 +118,7 @@ class Store:
             f"{{ [ ! -e {partial} ] || mv -f {partial} {shlex.quote(name)}; }}"
             for name, partial in partials.items()
         )
-        self._device.shell(" && ".join([inside, f"rm -f {upload.PIECE}", *moves]))
+        self._device.shell(" && ".join([inside, f"rm -f {_PIECE}", *moves]))
 
     def _offsets(self, folder: str, sources: Mapping[str, Path]) -> dict[str, int]:
         """How many bytes of each file an earlier, broken push has left on the device."""
@@ -132,15 +134,33 @@ class Store:
         self, sources: Mapping[str, Path], offsets: Mapping[str, int], entry: str, description: str
     ) -> None:
         sizes = [local.stat().st_size for local in sources.values()]
-        total, kept = sum(sizes), sum(offsets.values())
-        piece = upload.PIECE_BYTES if max(sizes) > upload.PIECE_BYTES else 0
-        self._make_room(total - kept, _SPARE_BYTES + piece, entry, description)
-        resumed = f", resuming at {kept / 1e6:.1f} MB" if kept else ""
+        total, sent = sum(sizes), sum(offsets.values())
+        piece = PIECE_BYTES if max(sizes) > PIECE_BYTES else 0
+        self._make_room(total - sent, _SPARE_BYTES + piece, entry, description)
+        resumed = f", resuming at {sent / 1e6:.1f} MB" if sent else ""
         amount = f" ({total / 1e6:.1f} MB{resumed})" if total >= _ANNOUNCED_BYTES else ""
         with step(f"Pushing {description}{amount} to {self._device.id}") as note:
-            transfer = upload.Upload(self._device, f"{self._root}/{entry}", total, note, kept)
             for name, local in sources.items():
-                transfer.send(local, name, offsets[name])
+                for count in self._upload(local, f"{self._root}/{entry}", name, offsets[name]):
+                    sent += count
+                    note(f"{sent / 1e6:.1f} of {total / 1e6:.1f} MB")
+
+    def _upload(self, local: Path, folder: str, name: str, offset: int) -> Iterator[int]:
+        """Completes a file whose first `offset` bytes are there, and yields each piece's size."""
+        if offset == 0 and (size := local.stat().st_size) <= PIECE_BYTES:
+            self._device.push(local, f"{folder}/{name}")
+            yield size
+            return
+        with local.open("rb") as file:
+            file.seek(offset)
+            while piece := file.read(PIECE_BYTES):
+                self._device.push_bytes(piece, f"{folder}/{_PIECE if offset else name}")
+                if offset:  # The file is cut back first, so that the command is safe to repeat.
+                    partial = shlex.quote(name)
+                    append = f"truncate -s {offset} {partial} && cat {_PIECE} >>{partial}"
+                    self._device.shell(f"cd {shlex.quote(folder)} && {append}")
+                offset += len(piece)
+                yield len(piece)
 
     def _digests(self, folder: str, files: Mapping[str, Path]) -> dict[str, str]:
         """Also marks the entry as just used."""

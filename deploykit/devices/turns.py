@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from deploykit.devices.adb.reconnect import Reconnector
 from deploykit.devices.base import COMMAND_TIMEOUT_S, Completed, Device
-from deploykit.devices.reconnect import Reconnector
-from deploykit.formats.options import DEFAULT_WAIT_S
+from deploykit.formats.config.options import DEFAULT_WAIT_S
 from deploykit.support.errors import DeviceError, DeviceLostError
 from deploykit.support.progress import step
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from deploykit.devices.base import Device
 from deploykit.devices.changes import restore_settings
 from deploykit.devices.discovery import default_device, open_device
-from deploykit.devices.facts import Facts, ask_awake, generic_target, parse_facts, probe
 from deploykit.devices.host import HOST
+from deploykit.devices.probing.cpuinfo import trapping_cores
+from deploykit.devices.probing.facts import Facts, ask_awake, generic_target, parse_facts, probe
 from deploykit.devices.runner.api import build_runner
-from deploykit.devices.runner.isa import executed_features, trapping_cores
 from deploykit.devices.runner.remote import RemoteRunner
 from deploykit.devices.store import Store
 from deploykit.devices.turns import taking_turn
-from deploykit.formats.target import I8MM_CPU, Match, Target
+from deploykit.formats.config.target import I8MM_CPU, Match, Target
 from deploykit.support.errors import DeviceError, SetupError
 from deploykit.support.progress import log
 
@@ -39,10 +39,11 @@ def _examined(device: Device, facts: Facts) -> Facts:
             if not facts.features:
                 return facts
             bundle = build_runner(generic_target(device.id, facts).abi)
-            trapping = trapping_cores(facts.features, executed_features(RemoteRunner(turn, bundle)))
+            executed = RemoteRunner(turn, bundle).executed_features()
     except (DeviceError, SetupError) as error:
         log.warning("The features were read, but not confirmed by running them. %s", error)
         return facts
+    trapping = trapping_cores(facts.features, executed)
     for feature, cores in trapping.items():
         log.warning("%s lists %s, but it traps on cores %s.", device.id, feature, cores)
     return replace(facts, features=tuple(name for name in facts.features if name not in trapping))

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from deploykit.exporting.recipes import by_recipe, export_by_recipe
 from deploykit.formats.artifact import Artifact, require_artifact_folder
+from deploykit.formats.config.options import ExportOptions
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import DEFAULT_TARGET, Target, TargetLike, load_target
 from deploykit.formats.findings import Finding
 from deploykit.formats.layers import AccuracyReport
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.number_format import STOCK_FORMATS, NumberFormat
-from deploykit.formats.options import ExportOptions
 from deploykit.formats.recipe import Recipe, as_tuned
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import DEFAULT_TARGET, Target, TargetLike, load_target
 from deploykit.support.errors import BadInputError, VerificationError
+from deploykit.support.garbage import fewer_collections
 from deploykit.support.progress import log, step
 from deploykit.support.versions import require_versions
 
@@ -34,7 +36,7 @@ def export(
     require_artifact_folder(folder)
     recipe = Recipe.of(options)
     with open_exporter(source, hardware, options) as exporter:
-        return exporter.export(recipe, folder)
+        return export_by_recipe(exporter, recipe, folder)
 
 
 def layer_accuracy(
@@ -44,7 +46,7 @@ def layer_accuracy(
     source, hardware = ModelSource.parse(model), load_target(target)
     options = as_tuned(options or ExportOptions())
     with open_exporter(source, hardware, options) as exporter:
-        return exporter.layer_accuracy(Recipe.of(options))
+        return by_recipe(exporter, Recipe.of(options), exporter.layer_accuracy)
 
 
 def export_beside_stock(
@@ -63,9 +65,9 @@ def export_beside_stock(
     """
     recipe = Recipe.of(options)
     with open_exporter(source, target, options) as exporter:
-        check_methods(exporter.named_methods)
+        check_methods(exporter.methods.named)
         try:
-            artifacts = [exporter.export(recipe, folder)]
+            artifacts = [export_by_recipe(exporter, recipe, folder)]
         except BadInputError as error:
             # With a cause, this counts as a failed run, and not as a mistyped command.
             raise BadInputError(error.message, error.remedy, detail=error.detail) from error
@@ -102,16 +104,12 @@ def open_exporter(source: ModelSource, target: Target, options: ExportOptions) -
             f"{options.calibration} does not exist.", "Check the path given to --calibration."
         )
     require_versions()
-    with step(f"Loading {source}"):
+    with step(f"Loading {source}"), fewer_collections():
         from deploykit.exporting.exporter import Exporter
-        from deploykit.exporting.whole_exporter import WholeExporter
         from deploykit.frontend.loading import load_model
         from deploykit.frontend.method_set import MethodSet
 
-        model = load_model(source, options.model_args)
-    if options.bool_as_int:
-        for method in model.models.values() if isinstance(model, MethodSet) else [model]:
-            method.module.present_bools_as_integers()
-    if isinstance(model, MethodSet):
-        return WholeExporter(model, target, options)
-    return Exporter(model, target, options)
+        methods = MethodSet.of(load_model(source, options.model_args))
+    for method in methods.models.values() if options.bool_as_int else ():
+        method.module.present_bools_as_integers()
+    return Exporter(methods, target, options)

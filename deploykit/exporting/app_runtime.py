@@ -7,8 +7,8 @@ from pathlib import Path
 from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
 from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import Backend
-from deploykit.formats.options import ExportOptions
-from deploykit.formats.target import Target
+from deploykit.formats.config.options import ExportOptions
+from deploykit.formats.config.target import Target
 from deploykit.support.errors import BadInputError, SetupError
 from deploykit.support.tools import run_tool
 from deploykit.support.versions import OLDEST_APP_RUNTIME, release, require_version

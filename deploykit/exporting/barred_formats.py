@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from deploykit.exporting.on_arm import ArmVerifier
 from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import backend_named
+from deploykit.formats.config.options import ExportOptions
+from deploykit.formats.config.target import Target
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.number_format import AUTO, NumberFormat
-from deploykit.formats.options import ExportOptions
-from deploykit.formats.target import Target
+from deploykit.verification.on_arm import ArmVerifier
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,47 @@
-"""A lowered program, with the plans behind it and how it fared."""
+"""One trial: a lowered program, with the plans behind it and how it fared."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from deploykit.backends.interface import Plan
 from deploykit.exporting.warnings import ExportWarning
+from deploykit.formats.evidence import Evidence
 from deploykit.formats.manifest import PlanSummary, Rewrite, joined
 from deploykit.formats.number_format import AUTO, NumberFormat
+from deploykit.formats.plan import StoredPlan
 from deploykit.formats.program import Program
-from deploykit.frontend.tally import Judgement, worse
 from deploykit.graph.linear_maps import multiply_adds
+from deploykit.verification.data import MethodCall
+from deploykit.verification.verifier import Generation, Judgements
 
 
 @dataclass(frozen=True)
 class Built:
     program: Program
-    judgement: Judgement
     plans: Mapping[str, Plan] = field(default_factory=dict)  # By method. The stock flow has none.
-    rewrites: Sequence[Rewrite] = ()
-    warnings: Sequence[ExportWarning] = ()
-    fallback: str | None = None  # Why a plainer recipe was used, if one was.
+    judgements: Judgements = field(default_factory=dict)  # A file that is too large has none.
+    problem: str | None = None
+    misses: Mapping[str, float | None] = field(default_factory=dict)  # As the search reads them.
+    is_wrong: bool = False  # Whether it fails by so much that the backend must be at fault.
+    failed_on_arm: Sequence[MethodCall] = ()  # The calls, if only ARM code missed a floor.
+    evidence: Sequence[Evidence] = ()
     samples_run: int = 0  # So many of the user's samples ran on the file.
-    # If it failed only on the rest of the data, this is its SQNR in the calls that steer plans.
-    steering_db: float | None = None
+    generation: Generation | None = None
+    warnings: Sequence[ExportWarning] = ()
+    # The rest is known once the search has ended.
+    stored: StoredPlan | None = None
+    rewrites: Sequence[Rewrite] = ()
+    limits: Mapping[str, str | None] = field(default_factory=dict)  # Why no cheaper plan served.
+    fallback: str | None = None  # Why a plainer recipe was used, if one was.
 
     @property
     def size_bytes(self) -> int:
         return len(self.program.content)
 
     @property
-    def weight_bytes(self) -> float:
-        return sum(plan.weight_bytes for plan in self.plans.values())
-
-    @property
-    def passes(self) -> bool:
-        return self.judgement.problem is None
+    def sqnr_db(self) -> float:
+        return min(each.sqnr_db for each in self.judgements.values())
 
     @property
     def is_the_models_own(self) -> bool:
@@ -44,16 +51,28 @@ class Built:
     def formats(self) -> set[NumberFormat]:
         return {each for plan in self.plans.values() for each in plan.precisions.values()}
 
+    @cached_property
+    def summaries(self) -> dict[str, PlanSummary]:
+        return {
+            name: plan.summarize().model_copy(
+                update={"cheaper_plan_problem": self.limits.get(name)}
+            )
+            for name, plan in self.plans.items()
+        }
+
     @property
     def summary(self) -> PlanSummary:
-        """That of one call of each method."""
-        return joined([(plan.summary, multiply_adds(plan.graph)) for plan in self.plans.values()])
+        """Combines the methods' summaries, weighted by the multiply-adds of one call of each."""
+        work = (multiply_adds(plan.graph) for plan in self.plans.values())
+        return joined(list(zip(self.summaries.values(), work, strict=True)))
 
-    def also_judged(self, on_more_data: Judgement) -> "Built":
-        """Adds how a file that has passed so far fared on calls that did not steer its plan."""
-        steering_db = self.judgement.sqnr_db if on_more_data.problem else None
-        judgement = worse(self.judgement, on_more_data)
-        return replace(self, judgement=judgement, steering_db=steering_db)
+    def judged(self, more: Judgements) -> "Built":
+        """Adds how the file fared on further calls, and blames the methods that fail."""
+        both = {name: self.judgements.get(name, new).and_also(new) for name, new in more.items()}
+        judgements = {**self.judgements, **both}
+        worst = min(judgements.values(), key=lambda each: each.headroom_db)
+        misses = {name: -each.headroom_db for name, each in judgements.items() if each.problem}
+        return replace(self, judgements=judgements, problem=worst.problem, misses=misses)
 
     def precision(self, asked: str) -> str:
         """What the manifest calls it: the precision that was asked for, unless it got another."""

@@ -1,21 +1,22 @@
 """`deploykit check`. torch loads only once the arguments are known to be sound."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from deploykit.checking.engine import program_report
 from deploykit.exporting.api import open_exporter
 from deploykit.formats.artifact import load_artifact
-from deploykit.formats.backend import Backend, backend_of
+from deploykit.formats.backend import backend_of
 from deploykit.formats.catalog import explain, explanations
+from deploykit.formats.config.options import CHECK_SETTINGS, ExportOptions, one_or_many
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import DEFAULT_TARGET, Target, TargetLike, load_target
 from deploykit.formats.findings import CheckReport, Finding, joined
 from deploykit.formats.number_format import AUTO, STOCK_FORMATS, NumberFormat
-from deploykit.formats.options import CHECK_SETTINGS, ExportOptions, one_or_many
-from deploykit.formats.program import StepOrigin
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import DEFAULT_TARGET, Target, TargetLike, load_target
+from deploykit.rules.rulebook.rule import rules_for
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
 
@@ -48,7 +49,9 @@ def check(
     ) as exporter:
         named = exporter.model.module.model.named_modules(remove_duplicate=False)
         modules = [name for name, _ in named]
-        wanted = [_filter(pattern, modules, options.backend) for pattern in one_or_many(select)]
+        judged = [rule.name for rule in rules_for(options.backend)]
+        refusal = f"is no rule of {options.backend}.", "Choose another --backend."
+        wanted = [_filter(pattern, modules, judged, refusal) for pattern in one_or_many(select)]
         unwanted = [_filter(pattern, modules) for pattern in one_or_many(ignore)]
         usual = next(each for each in STOCK_FORMATS if each in exporter.backend.number_formats)
         usual = NumberFormat.INT8_DYNAMIC if exporter.model.quantized_weights else usual
@@ -71,43 +74,26 @@ def _check_program(
 ) -> CheckReport:
     if unused := options.flags(beside=()):
         log.warning("%s is exported already, so check ignores %s.", path, unused)
-    if backend := None if path.is_dir() else backend_of(path):
-        report = _inspected(backend, path, path.stem, target, {}, method)
-    else:
+    name, origins, backend = path.stem, {}, None if path.is_dir() else backend_of(path)
+    if backend is None:
         artifact = load_artifact(path)
-        manifest = artifact.manifest
-        origins = {each.name: each.origins for each in manifest.methods}
+        manifest, backend, path = artifact.manifest, artifact.backend, artifact.program
+        name, origins = manifest.name, {each.name: each.origins for each in manifest.methods}
         origins = origins or {"forward": manifest.origins}
-        report = _inspected(
-            artifact.backend, artifact.program, manifest.name, target, origins, method
-        )
-    places = [kernel.module for kernel in report.kernels]
-    wanted, unwanted = (
-        [_filter(pattern, places) for pattern in one_or_many(given)] for given in (select, ignore)
-    )
-    return _filtered(report, wanted, unwanted)
-
-
-def _inspected(
-    backend: Backend,
-    program: Path,
-    model: str,
-    target: Target,
-    origins: Mapping[str, Sequence[StepOrigin]],
-    method: str | None,
-) -> CheckReport:
-    """`origins` has an artifact's methods, without those that only return a constant."""
-    known = list(origins) or [
-        each.name for each in backend.inspect_program(program, target).report.methods
-    ]
+    surveys = backend.read_kernels(path, target, origins)
+    known = list(origins or surveys)  # A manifest leaves out the methods that return a constant.
     reports = {
-        name: backend.inspect_program(program, target, origins.get(name, ()), name).report
-        for name in _chosen(model, known, method)
+        each: program_report(surveys[each], name, target, backend)
+        for each in _chosen(name, known, method)
     }
-    if len(known) == 1:
-        return reports[known[0]].model_copy(update={"model": model})
-    summaries = tuple(each for report in reports.values() for each in report.methods)
-    return joined(reports, model=model, methods=summaries)
+    report: CheckReport = next(iter(reports.values()))
+    if len(known) > 1:
+        report = joined(reports, methods=tuple(each.methods[0] for each in reports.values()))
+    places = [kernel.module for kernel in report.kernels]
+    visible = [rule.name for rule in explanations() if rule.inspects or rule.ops]
+    refusal = "cannot be seen in a written program.", "Check the model file instead."
+    wanted = [_filter(pattern, places, visible, refusal) for pattern in one_or_many(select)]
+    return _filtered(report, wanted, [_filter(each, places) for each in one_or_many(ignore)])
 
 
 def _chosen(model: str, known: Sequence[str], method: str | None) -> Sequence[str]:
@@ -132,8 +118,13 @@ def _filtered(
     return report.model_copy(update={"findings": findings})
 
 
-def _filter(pattern: str, modules: Sequence[str], backend: str = "") -> _Test:
-    """A pattern that can match nothing is refused, since a mistyped one would pass CI silently."""
+def _filter(
+    pattern: str, modules: Sequence[str], judged: Sequence[str] = (), refusal: Sequence[str] = ()
+) -> _Test:
+    """A pattern that can match nothing is refused, since a mistyped one would pass CI silently.
+
+    `refusal` has the cause and the remedy for a pattern whose rules are not among the `judged`.
+    """
     is_code = re.fullmatch(r"(?i)DK\d*", pattern)
     rules = {
         rule.name
@@ -151,9 +142,6 @@ def _filter(pattern: str, modules: Sequence[str], backend: str = "") -> _Test:
             f"{pattern!r} is no rule, and matches no module of the model.",
             "Give a code such as DK101, a rule's name, or a module path such as 'features.3.*'.",
         )
-    if backend and rules:
-        from deploykit.exporting.lint import rules_for  # This loads torch.
-
-        if rules.isdisjoint(rule.name for rule in rules_for(backend)):
-            raise BadInputError(f"{pattern} is no rule of {backend}.", "Choose another --backend.")
+    if rules and judged and rules.isdisjoint(judged):
+        raise BadInputError(f"{pattern} {refusal[0]}", refusal[1])
     return lambda finding: finding.rule in rules or covers(finding.module)

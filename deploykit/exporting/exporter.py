@@ -1,104 +1,132 @@
 """One model and one target, from which any number of recipes can be exported."""
 
-import hashlib
+import inspect
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from deploykit.backends.interface import Implementation
 from deploykit.backends.runtime import HostRuntime
+from deploykit.checking.lint import lint
 from deploykit.exporting import cache
 from deploykit.exporting.app_runtime import AppRuntime, OlderRuntime
 from deploykit.exporting.barred_formats import BarredFormats
 from deploykit.exporting.built import Built
+from deploykit.exporting.contents import (
+    Contents,
+    is_already_quantized,
+)
 from deploykit.exporting.layers import measure_layers
-from deploykit.exporting.lint import lint
 from deploykit.exporting.method_planner import MethodPlanner
-from deploykit.exporting.metric import Evaluator
-from deploykit.exporting.metric_floor import MetricFloor, has_metric_floor
-from deploykit.exporting.on_arm import ArmVerifier
 from deploykit.exporting.pipeline import Pipeline
+from deploykit.exporting.refusals import metric_refusal, recipe_refusal
+from deploykit.exporting.trial import Trials
 from deploykit.exporting.warnings import (
     ExportWarning,
     export_warnings,
     metric_warnings,
 )
 from deploykit.formats.artifact import Artifact, write_artifact
-from deploykit.formats.backend import backend_named
+from deploykit.formats.backend import DEFAULT_BACKEND, backend_named
 from deploykit.formats.case import row_name
+from deploykit.formats.config.options import IMAGE_SETTINGS, ExportOptions
+from deploykit.formats.config.target import Target
+from deploykit.formats.evidence import OutputKind
 from deploykit.formats.findings import CheckReport, Finding
 from deploykit.formats.layers import AccuracyReport
 from deploykit.formats.manifest import (
-    DynamicAxis,
     Manifest,
-    MethodManifest,
-    PlanSummary,
     TaskMetric,
-    Verification,
 )
 from deploykit.formats.number_format import NumberFormat
-from deploykit.formats.options import IMAGE_SETTINGS, ExportOptions
 from deploykit.formats.recipe import CHOICES, Recipe
-from deploykit.formats.target import Target
-from deploykit.formats.workload import CallArrays
-from deploykit.frontend.calls import typical_sample, verifies_on_noise
-from deploykit.frontend.capture import Capture, capture
-from deploykit.frontend.judge import Judge
+from deploykit.frontend.capture import capture
+from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.model import Model
-from deploykit.frontend.recordings import Recordings
-from deploykit.frontend.samples import Samples
+from deploykit.frontend.output_kinds import DECLARATION
 from deploykit.frontend.user_code import DATA_SEED, seeded
-from deploykit.graph.quantized import is_quantized
 from deploykit.support.documents import read_document
-from deploykit.support.errors import BadInputError, VerificationError
-from deploykit.support.files import combined_digest, scratch_dir, without_folders, write_atomically
+from deploykit.support.errors import BadInputError
+from deploykit.support.files import (
+    combined_digest,
+    scratch_dir,
+    sha256_of,
+    without_folders,
+    write_atomically,
+)
+from deploykit.support.garbage import fewer_collections
 from deploykit.support.host_cpu import host_cpu_class
 from deploykit.support.progress import log, noting_warnings, step
-from deploykit.support.tensors import TensorSpec
-from deploykit.support.versions import own_version, require_version
+from deploykit.verification.calls import verifies_on_noise
+from deploykit.verification.data import Data, ForwardData
+from deploykit.verification.floors import Floors
+from deploykit.verification.judge import Judge
+from deploykit.verification.metric import Evaluator, has_metric_floor, metric_problem
+from deploykit.verification.on_arm import ArmVerifier
+from deploykit.verification.recordings import Recordings
+from deploykit.verification.verifier import Verifier
 
-# These count by what they make of the model and its samples, or change no single program.
-_NOT_IN_DIGEST = {"calibration", "model_args", "recipe", "cache", "max_drop", *IMAGE_SETTINGS}
+# These options are not in the digest. The digests of the model and its samples already cover some,
+# and the recipe's part of the cache key covers the others.
+_NOT_IN_DIGEST = {"calibration", "model_args", "recipe", "recipes", "replan", "cache", "max_drop"}
 
 
 class Exporter(ExitStack):
-    def __init__(self, model: Model, target: Target, options: ExportOptions) -> None:
+    def __init__(self, model: Model | MethodSet, target: Target, options: ExportOptions) -> None:
         super().__init__()
-        self.model, self.options = model, options
-        self.backend = backend_named(options.backend)
-        self._app = AppRuntime.of(self.backend, target, options)
+        self.methods = methods = MethodSet.of(model)
+        self.model, self.given = methods.first, options
+        self.options = options.over(methods.whole.defaults)
+        self.backend = backend_named(self.options.backend)
+        self._floors = Floors.of(options, methods.whole.defaults)
+        self._app = AppRuntime.of(self.backend, target, self.options)
         shipped = self._app.version if self._app else None
         self.target = target.model_copy(update={"runtime_version": shipped})
-        if options.max_drop is not None:
-            self.require_metric()
-        with step(f"Tracing {model.name}"):
-            self._captures = self._capture()
+        self._require_usable_options()
+        with step(f"Tracing {methods.name}"), fewer_collections():
+            self._captures = {name: capture(each) for name, each in methods.models.items()}
         self._implementations: dict[str, Implementation] = {}
         self._wanted: set[str] = set()  # The cache must keep these, as searches return to them.
         self._warned: set[str] = set()
         self._data_warnings: list[str] = []  # These are logged as the data is read.
-        self._on_arm = ArmVerifier(target, options.backend) if target.abi != "host" else None
+        self._on_arm = ArmVerifier(target, self.backend.name) if target.abi != "host" else None
+
+    def __enter__(self) -> Self:
+        self.enter_context(fewer_collections())
+        return self
 
     @property
     def method_names(self) -> list[str]:
         return list(self._captures)
 
-    @property
-    def named_methods(self) -> list[str]:
-        """The methods that the model file names. A model with a plain forward() has none."""
-        return []
-
     def require_metric(self) -> None:
-        if self.model.evaluate is None:
+        if self.methods.whole.evaluate is None:
             raise BadInputError(
-                f"--max-drop needs a metric, and {self.model.name} has no evaluate().",
+                f"--max-drop needs a metric, and {self.methods.name} has no evaluate().",
                 "Define evaluate(run) in the model file, as docs/accuracy.md shows.",
             )
+
+    def _require_usable_options(self) -> None:
+        if self.methods.named and not self.backend.has_methods:
+            raise BadInputError(
+                f"{self.methods.name} names its methods, and {self.backend.title} has only "
+                "forward().",
+                f"Use --backend {DEFAULT_BACKEND}.",
+            )
+        kinds = {
+            kind for each in self.methods.models.values() for kind in each.output_kinds.values()
+        }
+        if self._floors.kl_is_given and OutputKind.LOGITS not in kinds:
+            raise BadInputError(
+                f"--max-kl is for logits, and {self.methods.name} has no known ones.",
+                f'If one is, add {DECLARATION} = "logits" to the model file.',
+            )
+        if self.options.max_drop is not None:
+            self.require_metric()
 
     @cached_property
     def digest(self) -> str:
@@ -111,28 +139,40 @@ class Exporter(ExitStack):
             self._barred.lacks_arm,
             self.target.abi == "host" and host_cpu_class(),
         )
-        names = self.options.declared().keys() - CHOICES - _NOT_IN_DIGEST
+        names = self.options.declared().keys() - CHOICES - _NOT_IN_DIGEST - set(IMAGE_SETTINGS)
         chosen = sorted((name, getattr(self.options, name)) for name in names)
-        axes = [_dynamic_axes(each) for each in self._captures.values()]
-        on_noise = verifies_on_noise(self.options)
-        data = (self._data.provided, self._data.count, self._data.held_out or on_noise)
-        settings = (chosen, data, hardware, axes, self.model.attribute_state)
-        return combined_digest({"model": self._model_digest, "settings": repr(settings)})
+        with_noise = self._data.held_out or verifies_on_noise(self.options)
+        return cache.export_digest(
+            self._captures, self._data, (chosen, self._floors, hardware, with_noise)
+        )
 
-    def candidate(self, recipe: Recipe) -> Artifact:
-        """The recipe's artifact in the cache. A stock one may be below the floor."""
-        choices = recipe.model_dump_json(include=CHOICES)
-        key = combined_digest({"export": self.digest, "recipe": choices})
+    @property
+    def made_for(self) -> str:
+        """What a plan is only the best for, though it may also fit a model that differs in it."""
+        shapes = [list(each.shape) for each in self.model.module.state_dict().values()]
+        return combined_digest({"shapes": repr(shapes), "data": repr(self._data.held_out)})
+
+    def candidate(self, recipe: Recipe, *, keeps_metric: bool = False) -> Artifact:
+        """The recipe's artifact in the cache. A stock one may be below the floors.
+
+        With `keeps_metric`, a search also holds the user's metrics to their floor, if any.
+        """
+        keeps_metric &= self._has_metric_floor and recipe.flow != "stock" and not recipe.plan
+        parts = {
+            "export": self.digest,
+            "recipe": recipe.model_dump_json(include={*CHOICES, "plan"}),
+        }
+        key = combined_digest(parts | {"metric": self._metric_digest() if keeps_metric else ""})
         again = key in self._wanted
         self._wanted.add(key)
         with cache.exclusively(key):
-            if (self.options.cache or again) and (found := cache.find_cached(key)):
-                if not again:
-                    log.info(
-                        "Reusing an earlier export of %s: nothing has changed", self.model.name
-                    )
-                return found
-            return self._build_into_cache(recipe, key)
+            found = cache.find_cached(key) if self.options.cache or again else None
+            # evaluate() may read data that has changed since, and that no digest covers.
+            if not found or (keeps_metric and self._metric_problem(found)):
+                return self._build_into_cache(recipe, key, keeps_metric)
+            if not again:
+                log.info("Reusing an earlier export of %s: nothing has changed", self.methods.name)
+            return found
 
     def rules_used(self, recipe: Recipe) -> list[str]:
         """Applies only the rules, which is far quicker than exporting."""
@@ -155,10 +195,11 @@ class Exporter(ExitStack):
             return read_document(path, CheckReport, "").findings
         return ()
 
-    def _build_into_cache(self, recipe: Recipe, key: str) -> Artifact:
-        self.model.attribute_state.require_none_that_matters(self.model.name)
-        built = self._pipeline.build(recipe)
-        manifest, calls = self._contents(recipe, built)
+    def _build_into_cache(self, recipe: Recipe, key: str, keeps_metric: bool) -> Artifact:
+        built = self._built(recipe, keeps_metric)
+        contents = Contents(built, recipe, self._pipeline.trials, self._captures, self.target)
+        manifest, calls = contents.manifest_and_calls()
+        plan = built.stored and built.stored.model_copy(update={"made_for": self.made_for})
         shutil.rmtree(cache.cached_place(key), ignore_errors=True)  # It may be damaged.
         artifact = write_artifact(
             cache.cached_place(key),
@@ -166,52 +207,74 @@ class Exporter(ExitStack):
             built.program.content,
             calls[0].inputs,
             calls[0].outputs,
-            workload=calls if manifest.workload else (),
+            Recipe(**recipe.model_dump(include=CHOICES), plan=plan),
+            calls if manifest.workload else (),
         )
         cache.evict(spare=self._wanted)
         return artifact
 
+    def _built(self, recipe: Recipe, keeps_metric: bool) -> Built:
+        self.model.attribute_state.require_none_that_matters(self.methods.name)
+        return self._pipeline.build(recipe, keeps_metric=keeps_metric)
+
     def objection(self, artifact: Artifact) -> str | None:
-        """Why the options rule out a candidate that keeps --min-sqnr, if they do."""
-        if not self._is_already_quantized and (said := self._barred.objection(artifact.manifest)):
-            return said
-        return self._metric_floor.problem(artifact) if self._metric_floor else None
+        """Why the options rule out a candidate whose outputs keep their floors, if they do."""
+        is_own = is_already_quantized(self._captures)
+        said = None if is_own else self._barred.objection(artifact.manifest)
+        return said or self._metric_problem(artifact)
 
-    def within_drop(self, recipe: Recipe) -> Recipe:
-        """The recipe, planned for as much more accuracy as the floor on its metrics needs."""
-        return self._metric_floor.recipe_that_keeps_it(recipe) if self._metric_floor else recipe
+    @property
+    def _has_metric_floor(self) -> bool:
+        return has_metric_floor(self.methods, self.options)
 
-    @cached_property
-    def _metric_floor(self) -> MetricFloor | None:
-        if not has_metric_floor(self.model, self.options):
+    def _metric_problem(self, artifact: Artifact) -> str | None:
+        if not self._has_metric_floor:
             return None
-        return MetricFloor(self.options.max_drop, self._evaluator, self.candidate)
+        with suppress(BadInputError):  # This spares a cached export the loading of the backend.
+            return metric_problem(self._evaluator.metrics(artifact.program), self.options.max_drop)
+        return self._pipeline.metric_problem(artifact.program)
+
+    def _metric_digest(self) -> str:
+        code = getattr(inspect.unwrap(self.methods.whole.evaluate or id), "__code__", None)
+        file = Path(getattr(code, "co_filename", ""))
+        return repr((self.options.max_drop, file.is_file() and sha256_of(file)))
 
     @cached_property
     def _barred(self) -> BarredFormats:
         return BarredFormats(self.target, self.options, self._on_arm, self._data.held_out)
 
     def layer_accuracy(self, recipe: Recipe) -> AccuracyReport:
-        self.model.attribute_state.require_none_that_matters(self.model.name)
-        built = self._pipeline.build(self.within_drop(recipe))
+        built = self._built(recipe, self._has_metric_floor)
         if not built.plans:
             raise BadInputError("The stock flow has no layers to compare.", "Leave --recipe out.")
         for warning in (*self._data.range_warnings(), *(each.text for each in built.warnings)):
             log.warning("%s", warning)
-        layers = tuple(measure_layers(self._pipeline, built.plans["forward"]))
-        outputs = dict(built.judgement.outputs_db)
-        return AccuracyReport(self.model.name, self.target.name, layers, outputs)
+        layers = tuple(measure_layers(self._pipeline.trials, built.plans))
+        outputs = {
+            f"{method}.{name}" if self.methods.named else name: decibels
+            for method, judgement in built.judgements.items()
+            for name, decibels in judgement.outputs_db.items()
+        }
+        return AccuracyReport(self.methods.name, self.target.name, layers, outputs)
 
     def export(self, recipe: Recipe, folder: Path, *, as_stock: bool = False) -> Artifact:
         """Writes the artifact. `as_stock` marks one that is only for comparison, even if wrong."""
-        found = self.candidate(recipe if as_stock else self.within_drop(recipe))
-        return self.publish(found, recipe, folder, as_stock=as_stock)
+        found = self.candidate(recipe, keeps_metric=not as_stock)
+        is_judged = not (as_stock or found.manifest.verification.problem)
+        if is_judged and (problem := self._metric_problem(found)):
+            raise (
+                recipe_refusal(problem)
+                if recipe.plan
+                else metric_refusal(problem, recipe.precision)
+            )
+        return self.publish(found, folder, recipe.threads, recipe.target, as_stock=as_stock)
 
     def publish(
         self,
         found: Artifact,
-        recipe: Recipe,
         folder: Path,
+        threads: int | None = None,
+        planned_for: str | None = None,
         *,
         as_stock: bool = False,
         among_others: bool = False,
@@ -221,7 +284,12 @@ class Exporter(ExitStack):
 
         No floor has steered such a plan, but its drop counts as allowed up to `accepted`.
         """
-        verification, name = found.manifest.verification, self.model.name
+        verification, name = found.manifest.verification, self.methods.name
+        recipe = (
+            found.recipe()
+            .made_with(self.given, planned_for or self.target.name)
+            .but(threads=threads, backend=self.backend.name)
+        )
         problem, (metrics, failures) = verification.problem, self._metrics(found)
         size_mb, limit = found.program.stat().st_size / 1e6, self.options.max_size_mb
         if not (as_stock or problem or limit is None or size_mb <= limit):
@@ -236,10 +304,7 @@ class Exporter(ExitStack):
             changes["min_sqnr_db"] = None
             texts = [f"The stock export of {name} is not right: {problem}."] if problem else []
         elif problem:
-            raise VerificationError(
-                f"No artifact was written: with this recipe, {problem}.",
-                "Run `deploykit tune` again, or export without the recipe.",
-            )
+            raise recipe_refusal(problem)
         else:
             warnings = [*self._export_warnings(found.manifest, recipe), *failures, *drops]
             texts = [*found.manifest.warnings, *(each.text for each in warnings)]
@@ -267,7 +332,7 @@ class Exporter(ExitStack):
             found.program.read_bytes(),
             found.sample_inputs(),
             found.reference_outputs(),
-            recipe if recipe.target or (self.options.recipe and not as_stock) else None,
+            recipe.but(target=self.target.name),
             found.workload_arrays(),
         )
 
@@ -277,24 +342,14 @@ class Exporter(ExitStack):
             yield ExportWarning(text, "it follows the model in float32, which gives other results")
         yield from export_warnings(manifest, recipe, self.target, self._data)
         yield from self._app.warnings() if self._app else ()
-        yield from self._barred.warnings()
-
-    def _capture(self) -> dict[str, Capture]:
-        return {"forward": capture(self.model)}
+        yield from () if NumberFormat.FP16 in manifest.formats else self._barred.warnings()
 
     @cached_property
-    def _model_digest(self) -> str:
-        return cache.model_digest(self._captures["forward"], self._samples.everything())
-
-    @cached_property
-    def _samples(self) -> Samples:
-        path = Path(self.options.calibration) if self.options.calibration else None
+    def _data(self) -> Data:
         with seeded(DATA_SEED), noting_warnings(self._data_warnings):
-            return Samples(self.model, self._captures["forward"].shapes, path, self.options)
-
-    @cached_property
-    def _data(self) -> Samples | Recordings:
-        return self._samples
+            if self.methods.named:
+                return Recordings(self.methods, self._captures, self.options)
+            return ForwardData(self.methods, self._captures["forward"], self.options)
 
     def _implementation(self, method: str) -> Implementation:
         if method not in self._implementations:
@@ -311,116 +366,31 @@ class Exporter(ExitStack):
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        runtime, scratch = self._runtime, self.enter_context(scratch_dir())
-        captured, implementation = self._captures["forward"], self._implementation("forward")
-        # Rules and plans are costed at the sizes that they are traced with.
-        if captured.shapes.bounds and (typical := typical_sample(self._samples)):
-            implementation = replace(implementation, captured=capture(self.model, typical))
-        judge = Judge(captured, self._samples, self.options)
-        planners = {"forward": MethodPlanner(self.backend.name, implementation, judge)}
-        return Pipeline(
-            self.backend,
-            planners,
-            runtime,
-            scratch,
-            self._on_arm,
-            self.options,
-            self._barred.reasons,
-        )
+        runtime, scratch, data = self._runtime, self.enter_context(scratch_dir()), self._data
+        planners = {}
+        for name, model in self.methods.models.items():
+            judge, typical = (
+                Judge(model, data.schedule(name), self._floors),
+                data.typical_call(name),
+            )
+            planners[name] = MethodPlanner(
+                self.backend.name, self._implementation(name), judge, typical
+            )
+        verifier = Verifier(data, {name: each.judge for name, each in planners.items()}, runtime)
+        first = self._implementation(self.method_names[0])
+        trials = Trials(self.backend, first, planners, verifier, self._on_arm, scratch)
+        return Pipeline(trials, self._evaluator, self.options, self._barred.reasons)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.model, {"forward": self._samples}, self._runtime)
+        return Evaluator(self.methods, self._data.samples, self._runtime)
 
     def _metrics(self, artifact: Artifact) -> tuple[dict[str, TaskMetric], list[ExportWarning]]:
         """An evaluate() that fails stops no export, as it may be a training script's own."""
         try:
-            return self._evaluator.metrics(artifact) if self.model.evaluate else {}, []
+            return self._evaluator.metrics(
+                artifact.program
+            ) if self.methods.whole.evaluate else {}, []
         except BadInputError as error:
             said = f"{error.message.rstrip('.')}; the artifact has no metric."
             return {}, [ExportWarning(said, "evaluate() failed")]
-
-    def _contents(self, recipe: Recipe, built: Built) -> tuple[Manifest, list[CallArrays]]:
-        """The manifest, and the calls whose arrays the artifact stores."""
-        judge = self._pipeline.judge
-        first = CallArrays([tensor.numpy() for tensor in judge.calls[0]], judge.references[0])
-        return self._manifest(recipe, built, self._method_manifest("forward", built)), [first]
-
-    def _method_manifest(self, name: str, built: Built) -> MethodManifest:
-        declared = self.backend.read_method(self._pipeline.write(built.program), name)
-        captured, judge = self._captures[name], self._pipeline.methods[name].judge
-        model, program = captured.model, built.program
-        return MethodManifest(
-            name=name,
-            inputs=_named(declared.inputs or judge.samples.specs, model.signature.names),
-            outputs=_named(declared.outputs or judge.output_specs(), model.output_names),
-            dynamic_axes=_dynamic_axes(captured),
-            operators=declared.operators or program.operators,
-            partitions=declared.partitions,
-            sqnr_db=built.judgement.outputs_db.get(name) if model.output_names else None,
-            selections=judge.selections,
-            origins=program.origins_by_method.get(name, program.origins),
-            **dict(built.plans[name].summary if built.plans else PlanSummary()),
-        )
-
-    def _manifest(self, recipe: Recipe, built: Built, first: MethodManifest) -> Manifest:
-        is_int8 = NumberFormat.INT8 in (built.formats if built.plans else [recipe.precision])
-        return Manifest(
-            name=self.model.name,
-            flow=recipe.flow,
-            backend=self.backend.name,
-            precision=built.precision(recipe.precision),
-            target=self.target.name,
-            abi=self.target.abi,
-            deploykit_version=own_version(),
-            runtime_version=require_version(self.backend.runtime),
-            app_runtime_version=self.target.runtime_version,
-            torch_version=require_version("torch"),
-            sha256=hashlib.sha256(built.program.content).hexdigest(),
-            operators=first.operators,
-            partitions=first.partitions,
-            inputs=first.inputs,
-            outputs=first.outputs,
-            dynamic_axes=first.dynamic_axes,
-            verification=Verification(
-                sqnr_db=built.judgement.sqnr_db,
-                min_sqnr_db=self.options.min_sqnr,
-                slices_checked=self.options.check_slices,
-                samples=self._pipeline.judge.distinct_calls,
-                held_out=self._data.held_out,
-                samples_given=self._data.count if self._data.provided else 0,
-                samples_run=built.samples_run,
-                unjudged=tuple(filter(None, (each.unjudged for each in built.warnings))),
-                timing_only=is_int8 and not (self._data.provided or self._is_already_quantized),
-                selections=first.selections,
-                problem=built.judgement.problem and without_folders(built.judgement.problem),
-            ),
-            **dict(built.summary),
-            rewrites=tuple(built.rewrites),
-            warnings=tuple(each.text for each in built.warnings),
-            origins=first.origins,
-            stateful=self._has_state(built),
-        )
-
-    @property
-    def _is_already_quantized(self) -> bool:
-        """Such a model brings its own scales, which were learnt from data elsewhere."""
-        graphs = (each.program.graph_module for each in self._captures.values())
-        return bool(self.model.quantized_weights) or any(map(is_quantized, graphs))
-
-    def _has_state(self, built: Built) -> bool:
-        if self.model.state or self._pipeline.judge.schedule.sequence:
-            return True
-        program = self._pipeline.write(built.program)
-        return any(self.backend.read_method(program, name).has_state for name in self._captures)
-
-
-def _dynamic_axes(captured: Capture) -> tuple[DynamicAxis, ...]:
-    model = captured.model
-    return captured.shapes.axes(model.signature.names, model.dynamic_shapes or ())
-
-
-def _named(specs: Sequence[TensorSpec], names: list[str]) -> tuple[TensorSpec, ...]:
-    return tuple(
-        spec.model_copy(update={"name": name}) for spec, name in zip(specs, names, strict=True)
-    )

@@ -1,52 +1,90 @@
 """The first stages of the pipeline for one method: rewrite, plan and quantize."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import chain
 
 from torch.fx import GraphModule
 
-from deploykit.backends.interface import Implementation, Plan, PlanSearch
+from deploykit.backends.interface import Implementation, Plan, PlanSpace
 from deploykit.formats.manifest import Rewrite
 from deploykit.formats.number_format import AllowedFormats
+from deploykit.formats.plan import PlanMismatchError
 from deploykit.formats.recipe import Recipe
-from deploykit.frontend.judge import Judge
+from deploykit.frontend.capture import capture
+from deploykit.frontend.shapes import with_shapes
+from deploykit.frontend.structure import Tensors
 from deploykit.graph.builder import copy_module
 from deploykit.graph.selecting import without_outputs
 from deploykit.rules.rulebook.rewrite import rewrite
-from deploykit.rules.rulebook.rule import rules_of
+from deploykit.rules.rulebook.rule import Rule, rules_of
 from deploykit.support.progress import step
+from deploykit.verification.judge import Judge
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
-@dataclass
 class MethodPlanner:
-    backend: str
-    implementation: Implementation
-    judge: Judge
-    # Recipes that differ only in their floor share the latest rewriting.
-    _latest: dict[object, tuple[GraphModule, list[Rewrite]]] = field(default_factory=dict)
+    def __init__(
+        self, backend: str, implementation: Implementation, judge: Judge, typical: Tensors | None
+    ) -> None:
+        """Rules and plans are costed at the sizes of the `typical` call, or else the example's."""
+        self._backend, self._implementation, self.judge = backend, implementation, judge
+        self._example = implementation.captured.model.signature.example
+        self.shapes = _shapes(typical or self._example)
+        self._traced = cache(self._trace)
+        # Searches that differ only in their limits share the latest graph and all its plans.
+        self._rewritten, self._space = lru_cache(1)(self._rewrite), lru_cache(1)(self._make_space)
+
+    @property
+    def graph(self) -> GraphModule:
+        return self._traced(self.shapes)[0].graph
+
+    def trace_at(self, shapes: Shapes) -> None:
+        """Takes the sizes of a stored plan in place of those that today's data has."""
+        bounds = self._implementation.captured.shapes
+        least, most = (list(chain.from_iterable(bounds.at(end))) for end in (0, 1))
+        sizes = zip(least, chain.from_iterable(shapes), most, strict=False)
+        ranks_differ = list(map(len, shapes)) != list(map(len, self.shapes))
+        if ranks_differ or not all(low <= size <= high for low, size, high in sizes):
+            raise PlanMismatchError(f"it is for inputs of the shapes {list(map(list, shapes))}")
+        self.shapes = shapes
 
     def rewritten(
         self, recipe: Recipe, formats: AllowedFormats
     ) -> tuple[GraphModule, list[Rewrite]]:
-        """A copy of the method's graph after the recipe's rules, and where they applied."""
-        formats = replace(formats, byte_price=0.0, shared=frozenset())
-        rules = rules_of(recipe, self.backend)
-        if (key := (formats, *rules)) not in self._latest:
-            context = self.implementation.rule_context(formats)
-            with step("Rewriting"):
-                self._latest = {key: rewrite(self._planning[0], rules, context)}
-        graph, rewrites = self._latest[key]
-        return copy_module(graph), rewrites
+        """The method's graph after the recipe's rules, and where they applied."""
+        rules = tuple(rules_of(recipe, self._backend))
+        return self._rewritten(self.shapes, rules, replace(formats, shared=frozenset()))
 
-    def search(self, recipe: Recipe, formats: AllowedFormats) -> PlanSearch:
-        judge = self._planning[1].with_floor(recipe.plan_sqnr)
-        return self.implementation.plan_search(self.rewritten(recipe, formats)[0], formats, judge)
+    def space(self, recipe: Recipe, formats: AllowedFormats) -> PlanSpace:
+        return self._space(self.rewritten(recipe, formats)[0], formats)
 
     def quantized(self, plan: Plan) -> GraphModule:
         """Applies a plan, without the outputs that were added only to plan with."""
-        own, planned = (len(judge.references[0]) for judge in (self.judge, self._planning[1]))
+        own, planned = (len(judge.names) for judge in (self.judge, self._traced(self.shapes)[2]))
         return without_outputs(plan.quantize(), slice(own, planned))
 
-    @cached_property
-    def _planning(self) -> tuple[GraphModule, Judge]:
-        return self.judge.for_planning(self.implementation.graph)
+    def _trace(self, shapes: Shapes) -> tuple[Implementation, GraphModule, Judge]:
+        """Also returns the graph and the judge to plan with."""
+        implementation = self._implementation
+        if shapes != _shapes(self._example):
+            captured = capture(implementation.captured.model, with_shapes(self._example, shapes))
+            implementation = replace(implementation, captured=captured)
+        return implementation, *self.judge.for_planning(implementation.graph)
+
+    def _rewrite(
+        self, shapes: Shapes, rules: Sequence[Rule], formats: AllowedFormats
+    ) -> tuple[GraphModule, list[Rewrite]]:
+        with step("Rewriting"):
+            implementation, graph, _ = self._traced(shapes)
+            return rewrite(graph, rules, implementation.rule_context(formats))
+
+    def _make_space(self, graph: GraphModule, formats: AllowedFormats) -> PlanSpace:
+        implementation, _, judge = self._traced(self.shapes)
+        return implementation.plan_space(copy_module(graph), formats, judge)
+
+
+def _shapes(call: Tensors) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in call)

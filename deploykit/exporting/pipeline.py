@@ -1,284 +1,290 @@
-"""The way from a captured model to a verified program: rewrite, plan, quantize, lower, verify."""
+"""The way from a captured model to a verified program: rewrite, search or replay, and verify."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+import math
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from torch.fx import GraphModule
-
 from deploykit.backends.faults import BackendFaultError, backend_faults
-from deploykit.backends.interface import Implementation, Plan, PlanSearch
-from deploykit.backends.runtime import HostRuntime, RuntimeFailureError
-from deploykit.exporting.blame import first_wrong_layer
+from deploykit.backends.interface import Plan
+from deploykit.backends.runtime import RuntimeFailureError
 from deploykit.exporting.built import Built
-from deploykit.exporting.method_planner import MethodPlanner
-from deploykit.exporting.on_arm import ArmVerifier, UnverifiableError
-from deploykit.exporting.size_limit import within_size
+from deploykit.exporting.layers import fp16_at_fault
+from deploykit.exporting.refusals import metric_refusal, recipe_refusal, size_refusal, wrong_in_fp32
+from deploykit.exporting.search.trials import Budget, Search
+from deploykit.exporting.trial import UNEXPLAINED_DB, Trials
 from deploykit.exporting.warnings import ExportWarning
-from deploykit.formats.backend import Backend
-from deploykit.formats.manifest import NOT_ON_ARM, Rewrite
+from deploykit.formats.config.options import HIGH_EFFORT, ExportOptions
+from deploykit.formats.manifest import Rewrite
 from deploykit.formats.number_format import AUTO, AllowedFormats, NumberFormat
-from deploykit.formats.options import ExportOptions
-from deploykit.formats.program import Program
+from deploykit.formats.plan import PlanMismatchError, StoredPlan
 from deploykit.formats.recipe import Recipe
-from deploykit.frontend.attribute_state import listed
-from deploykit.frontend.judge import Judge
-from deploykit.frontend.tally import Judgement, Tally, worse
-from deploykit.support.accuracy import MAX_SQNR_DB, is_only_nan
-from deploykit.support.errors import VerificationError
+from deploykit.graph.memo import weight_digest
+from deploykit.graph.nodes import arguments, aten, constant, is_op
+from deploykit.support.errors import BadInputError, VerificationError
 from deploykit.support.progress import log, step
-from deploykit.support.tensors import Array
+from deploykit.support.versions import own_version
+from deploykit.verification.metric import Evaluator, metric_problem
 
-# A plan must pass by a margin, which covers what differs between its simulation, the device and
-# unseen inputs. Calibrated and judged on one input, a plan looks better than it is.
-_MARGIN_DB, _MARGIN_WITHOUT_DATA_DB = 1.0, 3.0
-# Without data, `auto` must not depend on which layers the placeholder happens to spare. MiniLM
-# keeps 8 dB less on real sentences than on random tokens.
-_AUTO_MARGIN_WITHOUT_DATA_DB = 10.0
-_NEAR_MISS_DB, _RETRIES_DB = 6.0, (1.0, 2.0, 4.0)
-# A plan that fails on other samples than it was made for gets safer faster, and ends in fp32.
-_RETRIES_FOR_ALL_DATA_DB = (1.0, 3.0, 9.0, MAX_SQNR_DB)
-_USABLE_DB = 10.0
+# Calibrated and judged on one input, a plan looks better than it is. Without data, `auto` must
+# not depend on which layers the placeholder happens to spare either: MiniLM keeps 8 dB less on
+# real sentences than on random tokens. Both come on top of the judge's own margin.
+_NEED_WITHOUT_DATA_DB, _AUTO_NEED_WITHOUT_DATA_DB = 2.0, 9.0
+# If fp16 still fails after this many rounds of blame, every layer leaves it. Further rounds could
+# use up the trials, and leave only fp32.
+_MOST_BLAMES_ON_ARM = 2
+_WITH_WEIGHTS = (aten.linear.default, aten.convolution.default, aten.embedding.default)
 
-_PlansSearch = Callable[[float], Mapping[str, Plan]]  # Takes a margin, and plans every method.
+
+class _WrongProgramError(BackendFaultError):
+    """The file computes something else than its plan, so a safer plan need not mend it."""
+
+    def __init__(self, built: Built) -> None:
+        super().__init__(built.problem)
+        self.built = built
 
 
 @dataclass
 class Pipeline:
-    backend: Backend
-    methods: Mapping[str, MethodPlanner]
-    runtime: HostRuntime
-    scratch: Path
-    on_arm: ArmVerifier | None  # A plan for the host runs nowhere else.
+    trials: Trials
+    evaluator: Evaluator
     options: ExportOptions
     barred: Collection[NumberFormat]  # The formats that `auto` could not verify.
 
-    @property
-    def implementation(self) -> Implementation:
-        return next(iter(self.methods.values())).implementation
+    def __post_init__(self) -> None:
+        self._planners, self._data = self.trials.planners, self.trials.verifier.data
 
-    @property
-    def judge(self) -> Judge:
-        return next(iter(self.methods.values())).judge
+    def build(self, recipe: Recipe, *, keeps_metric: bool) -> Built:
+        self.trials.rejected_by_tests = 0
+        try:
+            if recipe.flow == "stock":
+                return self._stock(NumberFormat(recipe.precision))
+            if recipe.plan:
+                return self._replayed(recipe, recipe.plan)
+            return self._searched_or_plainer(recipe, keeps_metric)
+        except (IndexError, RuntimeError):
+            # A sample that the eager model itself fails on is bad input, and no bug of ours.
+            for stream in self._data.streams():
+                deque(stream, maxlen=0)
+            raise
 
-    def build(self, recipe: Recipe) -> Built:
+    def _searched_or_plainer(self, recipe: Recipe, keeps_metric: bool) -> Built:
         """Where the backend mishandles a graph, plainer ones are tried, with a warning."""
-        if recipe.flow == "stock":
-            return self._stock(NumberFormat(recipe.precision))
-        problems: list[str] = []
-        tried, fp32_failed, reached_db = set(), False, -MAX_SQNR_DB
+        problems, tried, budget = list[str](), set(), self._budget()
+        wrong: Built | None = None
         for concession, attempt in _plainer_recipes(recipe).items():
             choices = (self._formats(attempt), attempt.rewrite)
+            fp32_failed = wrong and wrong.formats <= {NumberFormat.FP32}
             if choices in tried or (fp32_failed and (attempt.rewrite or not choices[0].only_fp32)):
                 continue
             tried.add(choices)
             try:
-                built = self._attempt(attempt)
+                built = self._searched(attempt, budget, keeps_metric)
             except BackendFaultError as fault:
                 log.debug("The attempt failed", exc_info=True)
                 problems.append(_describe(fault))
+                wrong = fault.built if isinstance(fault, _WrongProgramError) else wrong
+                budget.trials = max(budget.trials, 2)  # One may be needed to name a size.
                 continue
-            except (IndexError, RuntimeError):
-                self._require_sound_data()
-                raise
-            if built.judgement.problem is None:
-                said = [f"Exported {concession}, because otherwise {why}." for why in problems]
-                fallback, got = next(iter(said), None), built.precision(recipe.precision)
-                if built.is_the_models_own and got not in (recipe.precision, "fp32"):
-                    said.append(
-                        f"The model is already quantized, so it is {got}, not {recipe.precision}."
-                    )
-                warnings = [*map(ExportWarning, said[:1]), *built.warnings]
-                return replace(built, warnings=warnings, fallback=fallback)
-            problems.append(built.judgement.problem)
-            reached_db = built.judgement.sqnr_db
-            fp32_failed = set(built.summary.layer_precisions) == {"fp32"}
-        raise self._refusal(problems[-1], reached_db)
+            said = [f"Exported {concession}, because otherwise {why}." for why in problems]
+            fallback, got = next(iter(said), None), built.precision(recipe.precision)
+            if built.is_the_models_own and got not in (recipe.precision, "fp32"):
+                said.append(
+                    f"The model is already quantized, so it is {got}, not {recipe.precision}."
+                )
+            warnings = [*map(ExportWarning, said[:1]), *built.warnings]
+            return replace(built, warnings=warnings, fallback=fallback)
+        raise wrong_in_fp32(self.trials, problems[-1], wrong)
 
-    def rewrites(self, recipe: Recipe) -> list[Rewrite]:
+    def rewrites(self, recipe: Recipe, formats: AllowedFormats | None = None) -> list[Rewrite]:
         """Where the recipe's rules apply, in all methods."""
         found: dict[str, Rewrite] = {}
-        for method in self.methods.values():
-            for each in method.rewritten(recipe, self._formats(recipe))[1]:
-                modules = (*found.get(each.rule, each).modules, *each.modules)
-                found[each.rule] = each.model_copy(
-                    update={"modules": tuple(dict.fromkeys(modules))}
-                )
+        for planner in self._planners.values():
+            for each in planner.rewritten(recipe, formats or self._formats(recipe))[1]:
+                modules = tuple(dict.fromkeys((*found.get(each.rule, each).modules, *each.modules)))
+                found[each.rule] = each.model_copy(update={"modules": modules})
         return list(found.values())
 
-    def write(self, program: Program) -> Path:
-        file = self.scratch / self.backend.program_file
-        file.unlink(missing_ok=True)  # The runtime may still have the last one mapped.
-        file.write_bytes(program.content)
-        return file
+    def metric_problem(self, program: Path) -> str | None:
+        """Says why a program misses the floor on the user's metrics, if it does."""
+        try:
+            return metric_problem(self.evaluator.metrics(program), self.options.max_drop)
+        except BadInputError as error:
+            if self.options.max_drop is not None:
+                raise
+            return error.message.rstrip(".") if self._evaluates_in_fp32 else None
+
+    @cached_property
+    def _evaluates_in_fp32(self) -> bool:
+        """If it does, then a program on which evaluate() fails is itself at fault."""
+        if not self.evaluator.works_on_eager:
+            return False
+        formats, recipe = AllowedFormats(), Recipe(precision="fp32")
+        spaces = {name: it.space(recipe, formats) for name, it in self._planners.items()}
+        plans = {name: next(it.ladders(math.inf, formats))[0] for name, it in spaces.items()}
+        try:
+            return bool(self.evaluator.metrics(self.trials.write(self.trials.lower(plans))))
+        except BadInputError:
+            return False
+
+    def _budget(self) -> Budget:
+        """Each price of a byte has ladders of its own, and so has the graph of high effort."""
+        doublings = (self.options.max_size_mb is not None) + (self.options.effort == HIGH_EFFORT)
+        return Budget(simulations=Budget.simulations * 2**doublings)
 
     def _formats(self, recipe: Recipe) -> AllowedFormats:
-        features = self.implementation.target.arm_features
-        avoid = (*recipe.avoid, *(self.barred if recipe.precision == AUTO else ()))
-        return self.backend.allowed_formats(recipe.precision, features, avoid)
+        unsuited = set(self._data.methods.whole.avoid) - {recipe.precision}
+        avoid = (*recipe.avoid, *unsuited, *(self.barred if recipe.precision == AUTO else ()))
+        features = self.trials.implementation.target.arm_features
+        return self.trials.backend.allowed_formats(recipe.precision, features, avoid)
 
-    def _require_sound_data(self) -> None:
-        """A sample that the eager model itself fails on is bad input, and no bug of ours."""
-        for stream in self.judge.schedule.streams():
-            deque(stream, maxlen=0)
+    def _with_shared_weights(self, recipe: Recipe, formats: AllowedFormats) -> AllowedFormats:
+        users = Counter[str]()
+        for planner in self._planners.values() if len(self._planners) > 1 else ():
+            nodes = planner.rewritten(recipe, formats)[0].graph.nodes
+            weights = [arguments(node)["weight"] for node in nodes if is_op(node, *_WITH_WEIGHTS)]
+            users.update({weight_digest(each) for each in weights if constant(each) is not None})
+        return replace(formats, shared=frozenset((it, None) for it, n in users.items() if n > 1))
 
-    def _planned_formats(self, recipe: Recipe) -> AllowedFormats:
-        return self._formats(recipe)
+    def _searched(self, recipe: Recipe, budget: Budget, keeps_metric: bool) -> Built:
+        formats = self._with_shared_weights(recipe, self._formats(recipe))
+        spaces = {name: it.space(recipe, formats) for name, it in self._planners.items()}
+        limit_mb = self.options.max_size_mb
+        limit = math.inf if limit_mb is None else limit_mb * 1e6
+        failures_on_arm = count()
 
-    def _attempt(self, recipe: Recipe) -> Built:
-        formats = self._planned_formats(recipe)
-        blind_db = _MARGIN_WITHOUT_DATA_DB if formats.named else _AUTO_MARGIN_WITHOUT_DATA_DB
-        margin_db = _MARGIN_DB if self.judge.schedule.held_out else blind_db
+        def ladders(
+            method: str, need_db: float, byte_price: float, earlier: Mapping[str, Plan]
+        ) -> Iterator[Sequence[Plan]]:
+            """Each method keeps the bits that an earlier one chose for the weights they share."""
+            bits = {
+                it: n
+                for plan in reversed([*earlier.values()])
+                for it, n in plan.weight_bits.items()
+            }
+            shared = frozenset((digest, bits.get(digest)) for digest, _ in formats.shared)
+            return spaces[method].ladders(
+                need_db, replace(formats, byte_price=byte_price, shared=shared)
+            )
 
-        @cache
-        def search_at(byte_price: float) -> _PlansSearch:
-            return self._search(recipe, replace(formats, byte_price=byte_price))
+        def check(plans: Mapping[str, Plan], max_bytes: float) -> Built:
+            metric = self.metric_problem if keeps_metric else lambda _: None
+            built = self.trials.run(
+                plans, max_bytes, metric, may_skip_arm=bool(formats.named), useful_bytes=limit
+            )
+            if built.is_wrong:
+                raise _WrongProgramError(built)
+            if not _is_unforeseen_on_arm(built):
+                return built
+            faulty = (
+                fp16_at_fault(self.trials, built)
+                if next(failures_on_arm) < _MOST_BLAMES_ON_ARM
+                else {name: list(plan.graph.graph.nodes) for name, plan in plans.items()}
+            )
+            for name, nodes in faulty.items():
+                spaces[name].bar_fp16(plans[name], set(nodes))
+            return replace(built, misses={}) if faulty else built
 
-        def weight_bytes(byte_price: float) -> float:
-            return sum(plan.weight_bytes for plan in search_at(byte_price)(margin_db).values())
+        search = Search(list(spaces), ladders, check, budget)
+        need_db = self._first_need_db(recipe, formats)
+        built = search.run(need_db, limit)
+        if built.problem and not any(each.problem for each in built.judgements.values()):
+            raise metric_refusal(built.problem, "fp32")
+        if built.problem:
+            raise _WrongProgramError(built)
+        if limit_mb is not None and built.size_bytes > limit:
+            raise size_refusal(built.size_bytes, limit_mb)
+        limits = {
+            name: search.failures.get(name)
+            or _nearest_failure(plan, search.simulated[name].values(), need_db)
+            for name, plan in built.plans.items()
+        }
+        headroom_db = min(plan.headroom_db for plan in built.plans.values())
+        stored = StoredPlan(
+            deploykit_version=own_version(),
+            rewrite=recipe.rewrite,
+            allowed=tuple(sorted(formats.formats)),
+            named=formats.named,
+            methods={
+                name: plan.stored.model_copy(update={"shapes": self._planners[name].shapes})
+                for name, plan in built.plans.items()
+            },
+            extra_db=_figure(min(search.need_db.values()) - need_db),
+            headroom_db=_figure(headroom_db),
+        )
+        rejected = {"plans_rejected": self.trials.rejected_by_tests}
+        evidence = [each.model_copy(update=rejected) for each in built.evidence]
+        rewrites = self.rewrites(recipe, formats)
+        return replace(built, stored=stored, limits=limits, evidence=evidence, rewrites=rewrites)
 
-        def build(byte_price: float) -> Built:
-            return self._passing(search_at(byte_price), margin_db, formats)
+    def _first_need_db(self, recipe: Recipe, formats: AllowedFormats) -> float:
+        blind_db = _NEED_WITHOUT_DATA_DB if formats.named else _AUTO_NEED_WITHOUT_DATA_DB
+        asked_db = max(0.0, (recipe.plan_sqnr or -math.inf) - self.options.min_sqnr)
+        return asked_db + (0.0 if self._data.held_out else blind_db)
 
-        limit = self.options.max_size_mb
-        built = build(0.0) if limit is None else within_size(limit, weight_bytes, build)
-        return replace(built, rewrites=self.rewrites(recipe))
-
-    def _search(self, recipe: Recipe, formats: AllowedFormats) -> _PlansSearch:
-        """Methods are planned in turn, and each keeps the bits of weights that it shares."""
-
-        @cache
-        def search(name: str, shared: frozenset[tuple[str, int | None]]) -> PlanSearch:
-            return self.methods[name].search(recipe, replace(formats, shared=shared))
-
-        @cache
-        def plans(margin_db: float) -> dict[str, Plan]:
-            shared, found = dict(formats.shared), dict[str, Plan]()
-            for name in self.methods:
-                if len(self.methods) > 1:
-                    log.info("Planning %s", name)
-                found[name] = search(name, frozenset(shared.items()))(margin_db)
-                own = found[name].weight_bits
-                shared = {digest: bits or own.get(digest) for digest, bits in shared.items()}
-            return found
-
-        return plans
-
-    def _passing(self, search: _PlansSearch, margin_db: float, formats: AllowedFormats) -> Built:
-        """The file can fall short of its simulation, and on samples that did not steer its plan."""
-        built, floor_db = self._lowered(search(margin_db), formats), self.judge.min_sqnr_db
-        near_misses, wider = iter(_RETRIES_DB), iter(_RETRIES_FOR_ALL_DATA_DB)
-        while built.judgement.problem:
-            missed_db = max(0.0, floor_db - built.judgement.sqnr_db)
-            if built.steering_db is not None:
-                log.info("Planning again, because %s", built.judgement.problem)
-                margin_db, extra_db = max(margin_db, built.steering_db - floor_db), next(wider, 0)
-            else:  # A near miss must cost only a little speed.
-                extra_db = next(near_misses, 0) if missed_db <= _NEAR_MISS_DB else 0
-            if not extra_db:
-                break
-            safer = search(margin_db := margin_db + missed_db + extra_db)
-            if any(safer[name].precisions != built.plans[name].precisions for name in safer):
-                built = self._lowered(safer, formats)
-        return built
-
-    def lower(self, plans: Mapping[str, Plan]) -> Program:
-        ((name, plan),) = plans.items()
-        graph = self.methods[name].quantized(plan)
-        with backend_faults():
-            return self.implementation.lower(graph)
-
-    def _lowered(self, plans: Mapping[str, Plan], formats: AllowedFormats) -> Built:
-        with step(f"Lowering to {self.backend.title}"):
-            program = self.lower(plans)
-        on_host = self._verify(program)
-        built = self._on_all_data(Built(program, on_host, plans))
-        if not (self.on_arm and built.passes and NumberFormat.FP16 in built.formats):
-            return built
+    def _replayed(self, recipe: Recipe, stored: StoredPlan) -> Built:
+        """Searches nothing, and verifies everything."""
+        if list(stored.methods) != list(self._planners):
+            raise PlanMismatchError(f"it is for the methods {', '.join(stored.methods)}")
+        recipe = recipe.but(rewrite=stored.rewrite)
+        for name, planner in self._planners.items():
+            planner.trace_at(stored.methods[name].shapes)
+        formats = AllowedFormats(frozenset(stored.allowed), stored.named)
+        formats = self._with_shared_weights(recipe, formats)
+        log.info("Replaying the recipe's plan, without a search")
         try:
-            judgement = worse(self._verify_on_arm(program, on_host), built.judgement)
-        except UnverifiableError as error:
-            if not formats.named:
-                raise BackendFaultError(f"its fp16 cannot be verified on ARM ({error})") from error
-            said = "The fp16 layers were verified on this computer only, and ARM is less exact."
-            return replace(built, warnings=[ExportWarning(f"{said} {error}", NOT_ON_ARM)])
-        return replace(built, judgement=judgement)
-
-    def _verify_on_arm(self, program: Program, on_host: Judgement) -> Judgement:
-        assert self.on_arm is not None
-        return self.on_arm.verify(self.write(program), self.judge, self.runtime, on_host)
-
-    def _on_all_data(self, built: Built) -> Built:
-        """Runs a file that has passed so far on all of the user's data."""
-        if not built.passes:
-            return built
-        tallies = {name: Tally(method.judge) for name, method in self.methods.items()}
-        file, samples, numbers = self.write(built.program), set[object](), count(1)
-        with step("Running it on all of the data") as note:
-            for stream in self.judge.schedule.streams():
-                self.runtime.load(file)
-                for call, number in zip(stream, numbers, strict=False):
-                    note(f"call {number}")
-                    outputs = self.runtime.run(call.inputs, call.method)
-                    if not any(map(is_only_nan, call.references)):
-                        tallies[call.method].add(number, call.label, call.references, outputs)
-                        samples.add(call.sample)
-        judgement = self._worst({name: tally.judgement() for name, tally in tallies.items()})
-        return replace(built.also_judged(judgement), samples_run=len(samples - {None}))
-
-    def _worst(self, by_method: Mapping[str, Judgement]) -> Judgement:
-        return by_method["forward"]
+            plans = {
+                name: planner.space(recipe, formats).replay(stored.methods[name])
+                for name, planner in self._planners.items()
+            }
+            built = self.trials.run(plans, may_skip_arm=True)
+        except BackendFaultError as fault:
+            raise recipe_refusal(_describe(fault)) from fault
+        if built.problem:
+            raise recipe_refusal(built.problem)
+        return replace(built, stored=stored, rewrites=self.rewrites(recipe, formats))
 
     def _stock(self, precision: NumberFormat) -> Built:
+        if self._data.methods.named:
+            raise VerificationError(
+                "The stock flow exports only a plain forward(), and this model names its methods.",
+                "Compare with an earlier export instead, by --baseline.",
+            )
         try:
             with step(f"Exporting with the stock flow in {precision}"), backend_faults():
-                calibration = self.judge.samples.calibration()
-                program = self.implementation.stock_program(precision, calibration)
-            return self._on_all_data(Built(program, self._verify(program)))
+                calibration = self._data.samples["forward"].calibration()
+                program = self.trials.implementation.stock_program(precision, calibration)
+            return self.trials.on_host(Built(program), self.trials.write(program))[0]
         except BackendFaultError as error:
             raise VerificationError(
                 f"The stock flow fails on this model in {precision}: {_describe(error)}.",
                 "Try it in another --precision.",
             ) from error
 
-    def _verify(self, program: Program) -> Judgement:
-        with step("Verifying the written program"):
-            self.runtime.load(self.write(program))
-            return self.judge(self.runtime.run)
 
-    def _refusal(self, problem: str, sqnr_db: float) -> VerificationError:
-        call = self.judge.calls[0]
+def _is_unforeseen_on_arm(built: Built) -> bool:
+    """The simulation knows ARM's usual errors, and a higher need mends a miss that it foresaw."""
+    return bool(built.failed_on_arm) and any(
+        built.plans[name].headroom_db - each.headroom_db > UNEXPLAINED_DB
+        for name, each in built.judgements.items()
+        if each.problem
+    )
 
-        def execute(graph: GraphModule) -> Sequence[Array] | None:
-            in_fp32 = self.implementation.plan_search(graph, AllowedFormats(), self.judge)(0)
-            with suppress(BackendFaultError):
-                with backend_faults():
-                    program = self.implementation.lower(in_fp32.quantize())
-                self.runtime.load(self.write(program))
-                return self.runtime.run(call)
-            return None
 
-        with step("Finding the layer at fault"):
-            layer = first_wrong_layer(
-                self.implementation.graph, call, self.judge.min_sqnr_db, execute
-            )
-        # No lower floor helps a program that does not run, or whose output is mere noise.
-        lower = "Lower --min-sqnr if that accuracy is enough. " if sqnr_db > _USABLE_DB else ""
-        return VerificationError(
-            f"No artifact was written: even in fp32, {problem}."
-            + (f" The fault starts at {layer}." if layer else self._frozen_attributes()),
-            lower
-            + ("Replace that layer, or move it out of the model. " if layer else "")
-            + "A model that is random or keeps state outside buffers cannot match.",
-        )
+def _nearest_failure(chosen: Plan, simulated: Collection[Plan], need_db: float) -> str | None:
+    """Says why the costliest of the cheaper plans failed."""
+    cheaper = (plan for plan in simulated if plan.headroom_db < need_db)
+    failed = max(
+        (it for it in cheaper if it.cost < chosen.cost), key=lambda it: it.cost, default=None
+    )
+    return failed.simulate().weakest.shortfall(need_db) if failed and failed.simulate else None
 
-    def _frozen_attributes(self) -> str:
-        changing = self.implementation.captured.model.attribute_state.changing
-        return f" The model changes {listed(changing)}, and a program cannot." if changing else ""
+
+def _figure(decibels: float) -> float | None:
+    return round(decibels, 2) if math.isfinite(decibels) else None
 
 
 def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:

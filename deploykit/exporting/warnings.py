@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from deploykit.formats.config.target import Target
 from deploykit.formats.manifest import FROM_NO_DATA, ON_NO_DATA, Manifest, TaskMetric
 from deploykit.formats.number_format import AUTO, NumberFormat
 from deploykit.formats.recipe import Recipe
-from deploykit.formats.target import Target
-from deploykit.frontend.recordings import Recordings
-from deploykit.frontend.samples import Samples
+from deploykit.verification.data import Data
 
 _GIVE_DATA = "Give real samples with --calibration or calibration()."
 
@@ -20,13 +19,12 @@ class ExportWarning:
 
 
 def export_warnings(
-    manifest: Manifest, recipe: Recipe, target: Target, samples: Samples | Recordings
+    manifest: Manifest, recipe: Recipe, target: Target, samples: Data
 ) -> Iterator[ExportWarning]:
     yield from map(ExportWarning, samples.range_warnings())
     if not samples.held_out:
         yield _without_data(manifest, is_provided=samples.provided)
-    failed_on_example = "for the example input" in (manifest.cheaper_plan_problem or "")
-    if failed_on_example and not samples.includes_example():
+    if "for the example input" in (manifest.cheaper_plan_problem or ""):
         yield ExportWarning(
             "A faster plan failed on the example input. If that is only a placeholder, have "
             "build() return a real sample."
@@ -37,7 +35,7 @@ def export_warnings(
             f"{recipe.precision} and stays within the floors in it."
         )
     if recipe.target not in (None, target.name):
-        yield ExportWarning(f"The recipe was tuned for {recipe.target}, not for {target.name}.")
+        yield ExportWarning(f"The recipe was made for {recipe.target}, not for {target.name}.")
 
 
 def _without_data(manifest: Manifest, *, is_provided: bool) -> ExportWarning:
@@ -62,7 +60,7 @@ def metric_warnings(metrics: Mapping[str, TaskMetric]) -> Iterator[ExportWarning
         if metric.drop > metric.usual_allowance:
             change = f"{name} goes from {metric.eager:.4g} to {metric.exported:.4g}"
             yield ExportWarning(
-                f"In the export, {change}. Set a floor with --max-drop. For a model with only a "
-                "forward(), `deploykit accuracy` shows which layers lose it.",
+                f"In the export, {change}. Set a floor with --max-drop. "
+                "`deploykit accuracy` shows which layers lose it.",
                 f"{change}, which no --max-drop allowed",
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from deploykit.formats.backend import Backend, backend_named
+from deploykit.formats.config.options import ExportOptions
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.recipe import RECIPE, Recipe
 from deploykit.formats.workload import WORKLOAD_FILE, CallArrays, array_name, named_arrays
@@ -17,6 +18,7 @@ from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import remove_partials, sha256_of, sibling
 from deploykit.support.outputs import OUTPUT_REMEDY, remove_files, require_output_folder, writing_to
+from deploykit.support.progress import log
 from deploykit.support.selections import aligned
 from deploykit.support.tensors import Array, read_arrays, read_input_arrays
 
@@ -37,6 +39,9 @@ class Artifact:
     @property
     def program(self) -> Path:
         return self.folder / self.backend.program_file
+
+    def recipe(self) -> Recipe:
+        return Recipe.of(ExportOptions(recipe=self.folder))
 
     def sample_inputs(self) -> list[Array]:
         return self._arrays("input", len(self.manifest.inputs))
@@ -151,8 +156,11 @@ def write_artifact(
     with writing_to(folder):
         earlier = own_files(folder)
         foreign = [name for name in contents if name not in earlier and (folder / name).exists()]
-        if foreign == [RECIPE] and recipe and recipe.is_in(folder / RECIPE):
-            del contents[RECIPE]  # The user wrote it, and it is the one that was replayed.
+        if foreign == [RECIPE] and recipe and not recipe.threads:  # Only a tuned one is needed.
+            log.warning(
+                "%s is your own file, so the artifact's recipe is left out.", folder / RECIPE
+            )
+            del contents[RECIPE]
         elif foreign:
             raise BadInputError(f"{folder} already holds your {foreign[0]}.", OUTPUT_REMEDY)
         staged = {name: sibling(folder / name) for name in contents}

@@ -15,9 +15,9 @@ from deploykit.formats.number_format import AUTO, AllowedFormats, NumberFormat
 from deploykit.support.errors import BadInputError
 
 if TYPE_CHECKING:
-    from deploykit.formats.findings import Inspection
+    from deploykit.backends.kernel_list import KernelList
+    from deploykit.formats.config.target import Target
     from deploykit.formats.program import Method, StepOrigin
-    from deploykit.formats.target import Target
 
 DEFAULT_BACKEND = "xnnpack"
 _FOLDER = Path(__file__).parents[1] / "backends"
@@ -84,22 +84,16 @@ class Backend:
     def inspects_programs(self) -> bool:
         return (self.folder / "inspection.py").is_file()
 
-    def inspect_program(
-        self,
-        program: Path,
-        target: "Target",
-        origins: Sequence["StepOrigin"] = (),
-        method: str | None = None,
-    ) -> "Inspection":
-        """Checks all methods, or one. With an artifact's `origins`, it names modules too."""
+    def read_kernels(
+        self, program: Path, target: "Target", origins: Mapping[str, Sequence["StepOrigin"]]
+    ) -> dict[str, "KernelList"]:
+        """Lists the kernels of each method. An artifact's `origins` give them their modules."""
         if not self.inspects_programs:
             raise BadInputError(
                 f"{program} is for {self.title}, and such a file does not say which kernels run.",
                 f"Check the model file instead, with --backend {self.name}.",
             )
-        inspect = self.module("inspection").inspect_program
-        found: Inspection = inspect(program, target, origins, method)
-        return found
+        return dict(self.module("inspection").read_kernels(program, target, origins))
 
     def engine(self, abi: str) -> Engine:
         if abi not in self.engines:

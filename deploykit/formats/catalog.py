@@ -10,7 +10,7 @@ from pathlib import Path
 from deploykit.support.errors import BadInputError
 
 _RULES = Path(__file__).parents[1] / "rules"
-_SECTION = re.compile(r"^(What|Why|Example|Remedy):\s", re.MULTILINE)
+_SECTION = re.compile(r"^(What|Why|Example|Remedy|Ops):\s", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Explanation:
     why: str
     example: str
     remedy: str
+    ops: str = ""  # In a written program, these ops outside the delegate stand for the pattern.
+    inspects: bool = False  # Whether the file has `inspect`, and so can be imported without torch.
 
     def __str__(self) -> str:
         return (
@@ -65,11 +67,14 @@ def rules_page() -> str:
 
 
 def _read(path: Path) -> Explanation:
-    heading, *parts = _SECTION.split(ast.get_docstring(ast.parse(path.read_bytes())) or "")
+    module = ast.parse(path.read_bytes())
+    inspects = any(isinstance(it, ast.FunctionDef) and it.name == "inspect" for it in module.body)
+    heading, *parts = _SECTION.split(ast.get_docstring(module) or "")
     code, _, title = heading.strip().partition(" ")
     sections = {
         label.lower(): text.strip() for label, text in zip(parts[::2], parts[1::2], strict=True)
     }
     example = "\n".join(line.removeprefix("    ") for line in sections.pop("example").splitlines())
     prose = {label: " ".join(text.split()) for label, text in sections.items()}
-    return Explanation(code, path.stem.replace("_", "-"), title, example=example, **prose)
+    name = path.stem.replace("_", "-")
+    return Explanation(code, name, title, example=example, inspects=inspects, **prose)

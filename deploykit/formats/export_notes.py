@@ -1,7 +1,8 @@
 """What export said about an artifact. Each row keeps a copy, so that every report can show it."""
 
+from deploykit.formats.config.options import DEFAULT_MIN_SQNR_DB
+from deploykit.formats.evidence import Evidence
 from deploykit.formats.manifest import Manifest
-from deploykit.formats.options import DEFAULT_MIN_SQNR_DB
 from deploykit.support.documents import Record
 
 TIMING_ONLY = "it was exported for timing only, without calibration data"
@@ -16,7 +17,8 @@ class ExportNotes(Record):
     timing_only: bool = False  # If so, its SQNR says nothing about real inputs.
     problem: str | None = None  # Why a stock export is not right.
     sqnr_db: float | None = None  # The worst of the inputs that export verified.
-    min_sqnr_db: float | None = None  # The floor for its outputs on a device.
+    min_sqnr_db: float | None = None  # The floor for its stored sample on a device.
+    evidence: tuple[Evidence, ...] = ()  # A named method has that of its own outputs.
 
     @classmethod
     def of(cls, manifest: Manifest, method: str, stock_floor_db: float | None) -> "ExportNotes":
@@ -24,6 +26,7 @@ class ExportNotes(Record):
         checked = manifest.verification
         floors = (checked.min_sqnr_db, stock_floor_db, DEFAULT_MIN_SQNR_DB)
         by_method = {each.name: each.sqnr_db for each in manifest.methods}
+        prefix = f"{method}." if method in by_method else ""
         return cls(
             warnings=manifest.warnings,
             unjudged=checked.unjudged or ((TIMING_ONLY,) if checked.timing_only else ()),
@@ -31,6 +34,7 @@ class ExportNotes(Record):
             problem=checked.problem,
             sqnr_db=by_method.get(method, checked.sqnr_db),
             min_sqnr_db=next(floor for floor in floors if floor is not None),
+            evidence=tuple(each for each in checked.evidence if each.output.startswith(prefix)),
         )
 
     def fault(self, device_sqnr_db: float | None) -> str | None:
@@ -41,5 +45,5 @@ class ExportNotes(Record):
             return None
         return (
             f"the device's outputs are at {device_sqnr_db:.1f} dB, below the "
-            f"{self.min_sqnr_db:g} dB that the export had to meet"
+            f"{self.min_sqnr_db:g} dB that export set for this sample"
         )

@@ -1,16 +1,12 @@
 """What `check` returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from deploykit.formats.program import StepOrigin
 from deploykit.support.documents import Record
 from deploykit.support.tensors import TensorSpec
 
-# A rule's findings are warnings once they together waste this share of the model's cost.
-WARNING_SHARE = 0.1
 # Beside other methods, one that takes only microseconds, such as a reset, gets no warnings.
 _NEGLIGIBLE_COST = 5000
 
@@ -102,9 +98,3 @@ def joined(by_method: Mapping[str, CheckReport], **shared: object) -> CheckRepor
         "cost": cost,
     }
     return reports[0].model_copy(update=whole | shared)
-
-
-@dataclass(frozen=True)
-class Inspection:
-    report: ProgramReport
-    origins: tuple[StepOrigin, ...]  # These trace a profile's kernels to the report's places.

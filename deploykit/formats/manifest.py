@@ -8,8 +8,9 @@ from pydantic import Field, model_validator
 
 from deploykit.formats.backend import backends
 from deploykit.formats.case import Role
+from deploykit.formats.config.target import Abi
+from deploykit.formats.evidence import Evidence
 from deploykit.formats.program import StepOrigin
-from deploykit.formats.target import Abi
 from deploykit.formats.workload import Workload
 from deploykit.support.documents import Record
 from deploykit.support.selections import Selection
@@ -74,9 +75,11 @@ class DynamicAxis(Record):
 class Verification(Record):
     """The written file against the eager model, on the host."""
 
-    sqnr_db: float
-    min_sqnr_db: float | None  # None for an export that is kept only for comparison.
+    sqnr_db: float  # The worst of every call that ran, whatever its sample was used for.
+    # The floor for the stored samples on a device. An export only for comparison has none.
+    min_sqnr_db: float | None
     slices_checked: bool = True
+    evidence: tuple[Evidence, ...] = ()  # One for each output, if there were test samples.
     samples: int
     held_out: bool  # Whether calibration never saw those samples.
     samples_given: int | None = None  # All that the user gave. Formats 1 and 2 do not say.

@@ -68,6 +68,10 @@ class AllowedFormats:
     def __contains__(self, precision: NumberFormat) -> bool:
         return precision in self.formats
 
+    def stored_bits(self, digest: str) -> int | None:
+        """The bits in which another method has already stored this weight, if one has."""
+        return dict(self.shared).get(digest)
+
     @property
     def only_fp32(self) -> bool:
         return self.formats == {NumberFormat.FP32}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from deploykit.frontend.samples import Samples
+from deploykit.frontend.data.samples import Samples
 from deploykit.frontend.structure import Tensors, tensor_leaves, with_tensors
 from deploykit.support.errors import BadInputError
 

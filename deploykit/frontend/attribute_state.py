@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from deploykit.frontend.noise import noise_like
+from deploykit.frontend.data.noise import noise_like
 from deploykit.frontend.state import Snapshot, write_count
 from deploykit.frontend.structure import FlatModule, Tensors, tensor_leaves
 from deploykit.frontend.user_code import blamed_on, seeded

@@ -36,10 +36,6 @@ class Capture:
     program: ExportedProgram  # As written.
     shapes: InputShapes
 
-    @property
-    def example_shapes(self) -> list[torch.Size]:
-        return [tensor.shape for tensor in self.model.signature.example]
-
 
 def capture(model: Model, example: Tensors | None = None) -> Capture:
     model.reset()

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.attribute_state import adopt_attribute_state
 from deploykit.frontend.halves import has_half_weights, widen, widening_warnings
 from deploykit.frontend.method_set import MethodSet, as_whole_model, load_methods
 from deploykit.frontend.model import Model, leave_training_mode
+from deploykit.frontend.output_kinds import DECLARATION, KnownOutputs, declared_kinds
 from deploykit.frontend.quantized_modules import (
     QuantizedWeights,
     needs_unpacking,
@@ -54,6 +55,7 @@ def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model | M
     hooks["preprocess"] = getattr(namespace, "preprocess", None)
     hooks = {name: hook for name, hook in hooks.items() if callable(hook)}
     hooks["lower_is_better"] = _lower_is_better(source, namespace)
+    hooks["output_kinds"] = getattr(namespace, DECLARATION, None)
     warnings = leave_training_mode(module)
     return _ready(source.name, module, signature, dynamic_shapes=shapes, warnings=warnings, **hooks)
 
@@ -135,9 +137,13 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
     if is_half:
         widen(flat.model)
     extras["attribute_state"] = adopt_attribute_state(flat.model, [(flat, signature.example)])
-    result, reset = on_example(lambda: flat.structured(signature.example))
+    with (known := KnownOutputs()).watching(flat.model):
+        result, reset = on_example(lambda: flat.structured(signature.example))
+    outputs = named_outputs(result)
+    declared = declared_kinds(extras.get("output_kinds"), {"forward": outputs})
+    extras["output_kinds"] = known.kinds(outputs) | declared["forward"]
     if is_half:
-        extras["widening_warnings"] = tuple(widening_warnings(given, named_outputs(result)))
+        extras["widening_warnings"] = tuple(widening_warnings(given, outputs))
     return Model(name, flat, signature, result, reset, quantized_weights=weights, **extras)
 
 

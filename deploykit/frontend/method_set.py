@@ -1,4 +1,4 @@
-"""Loads a model with named methods as one Model for each, and finds the state that they share."""
+"""A model as a set of methods, with their shared state. A plain forward() is a set of one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.attribute_state import adopt_attribute_state
 from deploykit.frontend.halves import has_half_weights
 from deploykit.frontend.methods import Method, WholeModel
 from deploykit.frontend.model import Model, leave_training_mode
+from deploykit.frontend.output_kinds import DECLARATION, KnownOutputs, declared_kinds
 from deploykit.frontend.quantized_modules import needs_unpacking
 from deploykit.frontend.state import Snapshot, buffers, written_buffers
 from deploykit.frontend.structure import FlatModule, Signature, named_outputs
@@ -33,6 +34,20 @@ class MethodSet:
     writes: Mapping[str, frozenset[str]]  # The state that each method writes to.
     reset: Callable[[], None]
 
+    @classmethod
+    def of(cls, model: "Model | MethodSet") -> "MethodSet":
+        if isinstance(model, MethodSet):
+            return model
+        whole = WholeModel(
+            model.module, {}, evaluate=model.evaluate, lower_is_better=model.lower_is_better
+        )
+        return cls(model.name, whole, {"forward": model}, {"forward": frozenset()}, model.reset)
+
+    @property
+    def named(self) -> list[str]:
+        """The methods that the model file names. A model with a plain forward() has none."""
+        return list(self.whole.methods)
+
     @property
     def first(self) -> Model:
         return next(iter(self.models.values()))
@@ -40,6 +55,11 @@ class MethodSet:
     @property
     def shares_state(self) -> bool:
         return len(self.models) > 1 and any(self.writes.values())
+
+    @property
+    def sharing(self) -> list[str]:
+        """The methods that a runtime must load into the same memory."""
+        return list(self.models) if self.shares_state else []
 
     def state(self) -> dict[str, Tensor]:
         """The buffers that any method writes to, under their names in a graph."""
@@ -81,8 +101,15 @@ def load_methods(
         models[name], writes[name] = _on_example(title, whole, signature, reset)
     reset()
     state = frozenset[str]().union(*writes.values())
+    outputs = {
+        name: named_outputs(it.example_result, may_be_empty=True) for name, it in models.items()
+    }
+    kinds = declared_kinds(getattr(namespace, DECLARATION, whole.output_kinds), outputs)
+    common: dict[str, Any] = {"warnings": warnings, "attribute_state": attribute_state}
     models = {
-        name: replace(each, state=state, warnings=warnings, attribute_state=attribute_state)
+        name: replace(
+            each, state=state, output_kinds={**each.output_kinds, **kinds[name]}, **common
+        )
         for name, each in models.items()
     }
     return MethodSet(source.name, whole, models, writes, reset)
@@ -126,9 +153,10 @@ def _on_example(
         torch.no_grad(),
         blamed_on(f"Running {title} on its example inputs", _EXAMPLE_REMEDY),
         written_buffers(flat) as written,
+        (known := KnownOutputs()).watching(whole.module),
     ):
         result = flat.structured(signature.example)
-    if not (named_outputs(result, may_be_empty=True) or written):
+    if not ((outputs := named_outputs(result, may_be_empty=True)) or written):
         raise BadInputError(
             f"{title} returns no tensor and writes to no buffer.",
             "Return its result, or keep it in a tensor from register_buffer().",
@@ -136,4 +164,4 @@ def _on_example(
     data = method.calibration
     calibration = data if data is None or callable(data) else lambda: data
     model = Model(title, flat, signature, result, reset, shapes, calibration)
-    return model, frozenset(written)
+    return replace(model, output_kinds=known.kinds(outputs)), frozenset(written)

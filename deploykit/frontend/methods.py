@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from deploykit.formats.options import ExportOptions
+from deploykit.formats.config.options import ExportOptions
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class WholeModel:
     audio_seconds: Callable[[Any], float] | None = None
     evaluate: Callable[[Any], Any] | None = None
     lower_is_better: bool | Collection[str] = False
+    output_kinds: str | Mapping[str, str] | None = None  # OUTPUT_KINDS in the model file wins.
     probes: Sequence[Probe] = ()
     # Each becomes a method of the program that returns this value.
     constants: Mapping[str, Any] = field(default_factory=dict)

@@ -1,12 +1,13 @@
 """A model, or one of its methods, that is ready to be called and captured."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from deploykit.formats.evidence import OutputKind
 from deploykit.frontend.attribute_state import AttributeState
 from deploykit.frontend.quantized_modules import QuantizedWeights, is_eager_quantized
 from deploykit.frontend.structure import FlatModule, Signature, Tensors, named_outputs
@@ -26,6 +27,7 @@ class Model:
     evaluate: Callable[[Callable[..., Any]], Any] | None = None
     preprocess: Callable[..., Any] | None = None  # Turns the path of a file into inputs.
     lower_is_better: bool | Collection[str] = False  # For all of its metrics, or for those named.
+    output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # Where they are known.
     warnings: tuple[str, ...] = ()
     widening_warnings: tuple[str, ...] = ()  # Where float32 differs from the given half precision.
     quantized_weights: QuantizedWeights = field(default_factory=dict)

@@ -76,8 +76,15 @@ class InputShapes:
 
     def resized(self, sample: Tensors, fraction: float) -> Tensors:
         """The sample cut or repeated to those shapes, so its values stay realistic."""
-        pairs = zip(sample, self.at(fraction), strict=True)
-        return tuple(_with_sizes(tensor, dict(enumerate(shape))) for tensor, shape in pairs)
+        return with_shapes(sample, self.at(fraction))
+
+
+def with_shapes(sample: Tensors, shapes: Sequence[Sequence[int]]) -> Tensors:
+    pairs = zip(sample, shapes, strict=True)
+    return tuple(
+        tensor if tensor.shape == tuple(shape) else _with_sizes(tensor, dict(enumerate(shape)))
+        for tensor, shape in pairs
+    )
 
 
 def traceable(example: Tensors, declared: Sequence[Any]) -> Tensors:

@@ -14,7 +14,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.support.errors import BadInputError, DeploykitError, summarize
 from deploykit.support.signals import raise_if_terminated
 

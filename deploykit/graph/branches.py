@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from deploykit.graph.builder import Builder, erase_if_unused, replace
+from deploykit.graph.builder import Builder, erase, replace
 from deploykit.graph.nodes import aten, is_op, is_tensor, op_name, origin, rank
 
 Branch = tuple[int, bool]  # The index of a torch.cond's origin, and the value of its predicate.
@@ -33,10 +33,7 @@ def inline_branches(module: GraphModule) -> None:
             pair = (result[user.args[1]] for result in results)
             replace(user, build(aten.where.self, predicate, *pair))
         if not node._erased:
-            sources = node.all_input_nodes
-            module.graph.erase_node(node)
-            for source in sources:
-                erase_if_unused(source)
+            erase(node)
 
 
 def selection_of(node: Node) -> int | None:

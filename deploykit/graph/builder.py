@@ -107,10 +107,13 @@ class Builder:
         # The delegate cannot take a bias of None, so that argument is left out.
         return self(aten.linear.default, x, weight, *(() if bias is None else (bias,)))
 
-    def conv(self, x: Node, weight: Tensor, bias: Tensor | None = None) -> Node:
-        """Builds a convolution with stride 1, no padding and one group."""
-        ones, zeros = [1] * (weight.dim() - 2), [0] * (weight.dim() - 2)
-        return self(aten.convolution.default, x, weight, bias, ones, zeros, ones, False, zeros, 1)
+    def conv(
+        self, x: Node, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 0
+    ) -> Node:
+        """Builds a convolution with one group, and the same stride and padding on every axis."""
+        axes = weight.dim() - 2
+        geometry = ([stride] * axes, [padding] * axes, [1] * axes, False, [0] * axes, 1)
+        return self(aten.convolution.default, x, weight, bias, *geometry)
 
     def reshape(self, x: Node, sizes: Sequence[int]) -> Node:
         """Reshapes `x` if needed. `sizes` may come from `generic_shape`, or hold a -1."""
@@ -174,6 +177,14 @@ def erase_if_unused(node: Node) -> None:
             continue
         pending += node.all_input_nodes
         node.graph.erase_node(node)
+
+
+def erase(node: Node) -> None:
+    """Erases a node even if it has an effect, and with it whatever only it used."""
+    sources = node.all_input_nodes
+    node.graph.erase_node(node)
+    for source in sources:
+        erase_if_unused(source)
 
 
 def erase_dead_nodes(graph: Graph) -> None:

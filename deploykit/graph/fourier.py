@@ -10,7 +10,6 @@ from torch.fx import Node
 
 from deploykit.graph.builder import Builder
 from deploykit.graph.complex_math import Pair
-from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (
     arguments,
     aten,
@@ -50,11 +49,7 @@ def stft(build: Builder, node: Node, signal: Node) -> Pair | None:
         stride = 1
     else:
         x, weight, stride = build.view(signal, [*(batch or [1]), 1, length]), basis[:, None], hop
-    layers = (
-        LinearMap(x, part.float(), None, (stride,), (0,), (1,), 1, False, (0,))
-        for part in (weight.real, weight.imag)
-    )
-    parts = [layer.emit(build) for layer in layers]
+    parts = [build.conv(x, part.float(), stride=stride) for part in (weight.real, weight.imag)]
     return Pair(*(part if batch else build.view(part, build.sizes(part)[1:]) for part in parts))
 
 
@@ -72,10 +67,8 @@ def istft(build: Builder, node: Node, spectrum: Pair) -> Node | None:
 
     def overlapped(x: Node, basis: Tensor) -> Node:
         weight = F.pad(basis, (0, taps * hop - size)).unflatten(1, (taps, hop)).flip(1)
-        layer = LinearMap(
-            x, weight.permute(2, 0, 1).float(), None, (1,), (taps - 1,), (1,), 1, False, (0,)
-        )
-        rows = build.permute(layer.emit(build), (0, 2, 1))
+        channels = build.conv(x, weight.permute(2, 0, 1).float(), padding=taps - 1)
+        rows = build.permute(channels, (0, 2, 1))
         samples = build.view(rows, [build.sizes(x)[0], -1])
         start = size // 2 if given["center"] else 0
         end = taps * hop - size + (start if given["length"] is None else 0)

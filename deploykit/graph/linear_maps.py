@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -44,7 +44,7 @@ class LinearMap:
 
         return cls(
             given["input"],
-            _swap_channels(weight, given["groups"]) if given["transposed"] else weight,
+            swap_channels(weight, given["groups"]) if given["transposed"] else weight,
             bias,
             per_axis("stride"),
             per_axis("padding"),
@@ -131,7 +131,7 @@ class LinearMap:
         return build(
             aten.convolution.default,
             x,
-            _swap_channels(self.weight, self.groups) if self.transposed else self.weight,
+            swap_channels(self.weight, self.groups) if self.transposed else self.weight,
             self.bias,
             list(self.stride),
             list(self.padding),
@@ -140,6 +140,15 @@ class LinearMap:
             list(self.output_padding),
             self.groups,
         )
+
+    def emit_padded(self, build: Builder, x: Node, margins: Sequence[tuple[int, int]]) -> Node:
+        """Emits the layer with this (before, after) on each axis in place of its own padding."""
+        padding = tuple(max(0, min(pair)) for pair in margins)
+        rest = {
+            2 + axis: (before - padding[axis], after - padding[axis])
+            for axis, (before, after) in enumerate(margins)
+        }
+        return replace(self, padding=padding).emit(build, build.pad(x, rest))
 
     def _per_input(self, values: Tensor) -> Tensor:
         rows = values.reshape(self.groups, -1).repeat_interleave(self.outputs // self.groups, 0)
@@ -173,5 +182,5 @@ def per_channel(values: Tensor, dimensions: int, axis: int) -> Tensor:
     return values.reshape(-1, *(1,) * (dimensions - 1 - axis))
 
 
-def _swap_channels(weight: Tensor, groups: int) -> Tensor:
+def swap_channels(weight: Tensor, groups: int) -> Tensor:
     return weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, TypeGuard
 
@@ -11,6 +11,8 @@ import torch
 from sympy import nextprime
 from torch import Tensor
 from torch.fx import Node
+
+from deploykit.graph.origin import Origin as Origin
 
 aten: Any = torch.ops.aten
 
@@ -21,22 +23,6 @@ FP32_ONLY = "deploykit_fp32_only"  # This one marks values that may be too small
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
 GENERIC_SIZE = 10**13
 _ORIGIN = "deploykit_origin"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The place in the user's model that a node stands for."""
-
-    index: int  # The captured node's position, which tells apart two calls from one line.
-    module: str
-    module_type: str
-    op: str
-    file: str | None
-    line: int | None
-
-    @property
-    def label(self) -> str:
-        return self.module or f"{self.op} in forward"
 
 
 def state_name(path: str) -> str:
@@ -52,6 +38,16 @@ def origin(node: Node) -> Origin | None:
 def label(node: Node) -> str:
     place = origin(node)
     return place.label if place else node.name
+
+
+def stable_names(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Names nodes by their module and op, in a way that does not depend on weights or data."""
+    seen, names = Counter[str](), {}
+    for node in nodes:
+        name = f"{place.label if (place := origin(node)) else ''}:{op_name(node)}"
+        seen[name] += 1
+        names[node] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+    return names
 
 
 def set_origin(node: Node, place: Origin | None) -> None:
@@ -75,6 +71,10 @@ def op_name(node: Node) -> str:
     schema = getattr(node.target, "_schema", None)
     name: str = schema.name.rpartition("::")[2] if schema else getattr(node.target, "__name__", "")
     return name.strip("_").removesuffix("_copy") if name != "_to_copy" else "to"
+
+
+def dequantizes(node: Node) -> bool:
+    return op_name(node).startswith("dequantize")
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -4,16 +4,13 @@ Nothing here is a choice about speed, so it also runs under --no-rewrite.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx import Graph, GraphModule, Node
 
 from deploykit.graph.branches import inline_branches
-from deploykit.graph.builder import Builder, erase_if_unused, replace, tidied
+from deploykit.graph.builder import Builder, erase, replace, tidied
 from deploykit.graph.complex_pairs import split_complex
 from deploykit.graph.linear_maps import LinearMap, per_channel
 from deploykit.graph.nodes import (
@@ -21,6 +18,7 @@ from deploykit.graph.nodes import (
     arguments,
     aten,
     constant,
+    dequantizes,
     dynamic_axes,
     elements,
     first_input,
@@ -35,10 +33,12 @@ from deploykit.graph.nodes import (
     shape,
 )
 from deploykit.graph.norms import has_constant_parameters
+from deploykit.graph.running import evaluate
 
 # A constant is precomputed unless that would store this many more values than it replaces.
 _FOLDED_GROWTH_LIMIT = 1 << 20
 _ARITHMETIC = {"add": aten.add, "sub": aten.sub, "mul": aten.mul, "div": aten.div}
+_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _RESHAPES = ("view", "unsafe_view", "reshape", "squeeze", "unsqueeze")
 # Each of these only copies its input, if it changes neither the shape nor the dtype.
 _COPIES = ("clone", "alias", "detach", "to", "expand", "slice", "repeat", *_RESHAPES)
@@ -48,15 +48,10 @@ def normalize(module: GraphModule) -> GraphModule:
     inline_branches(module)
     for node in list(module.graph.nodes):
         if op_name(node).startswith(("assert", "sym_constrain")) and not _bounds_a_size(node):
-            inputs = node.all_input_nodes
-            module.graph.erase_node(node)
-            for source in inputs:
-                erase_if_unused(source)
-    for node in list(module.graph.nodes):
-        simplify(node)
+            erase(node)
+    simplify(module.graph)
     if split_complex(module):
-        for node in list(module.graph.nodes):
-            simplify(node)
+        simplify(module.graph)
     return tidied(module)
 
 
@@ -68,16 +63,20 @@ def _bounds_a_size(node: Node) -> bool:
     )
 
 
-def simplify(node: Node) -> bool:
-    """Replaces the node by its normal form. Returns False if it is in that form already."""
+def simplify(graph: Graph) -> None:
+    """Replaces each node by its normal form."""
+    for node in list(graph.nodes):
+        _simplify(node)
+
+
+def _simplify(node: Node) -> None:
     if node._erased or node.op not in ("call_function", "get_attr") or not is_tensor(node):
-        return False
+        return
     for step in _STEPS:
         if (replacement := step(node)) is not None:
             replace(node, replacement)
-            simplify(replacement)
-            return True
-    return False
+            _simplify(replacement)
+            return
 
 
 def _fold_constant(node: Node) -> Node | None:
@@ -85,7 +84,7 @@ def _fold_constant(node: Node) -> Node | None:
         value = constant(node)
         is_ours = str(node.target).startswith("constant")
         return None if value is None or is_ours else Builder(node).constant(value)
-    if op_name(node).startswith("dequantize"):  # A quantized weight keeps its integers.
+    if dequantizes(node):  # A quantized weight keeps its integers.
         return None
     values = {source: constant(source) for source in node.all_input_nodes}
     only_shape = op_name(node) in ("full_like", "zeros_like", "ones_like")
@@ -97,9 +96,7 @@ def _fold_constant(node: Node) -> Node | None:
         return None
     if elements(node) > sum(map(elements, values)) + _FOLDED_GROWTH_LIMIT:
         return None
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    operation: Callable[..., Tensor] = node.target  # type: ignore[assignment]
-    return Builder(node).constant(operation(*args, **kwargs))
+    return Builder(node).constant(evaluate(node, values))
 
 
 def _drop_copy(node: Node) -> Node | None:
@@ -196,11 +193,9 @@ def _fold_batch_norm(node: Node) -> Node | None:
     if not (is_float_op(node, operator.getitem) and node.args[1] == 0):
         return None
     norm = first_input(node)
-    if not is_op(norm, aten._native_batch_norm_legit_no_training.default):
+    if not (is_op(norm, _BATCH_NORM) and has_constant_parameters(norm)):
         return None
     given = arguments(norm)
-    if not has_constant_parameters(norm):
-        return None
     weight, bias, mean, variance = (
         constant(given[name]) for name in ("weight", "bias", "running_mean", "running_var")
     )

@@ -13,7 +13,6 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops.
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from deploykit.graph import builder
 from deploykit.graph.builder import Builder, tidied
@@ -21,6 +20,8 @@ from deploykit.graph.nodes import (
     arguments,
     aten,
     constant,
+    constant_inputs,
+    dequantizes,
     dynamic_axes,
     first_input,
     generic_shape,
@@ -28,13 +29,12 @@ from deploykit.graph.nodes import (
     op_name,
 )
 from deploykit.graph.normalize import normalize
+from deploykit.graph.running import evaluate
 
 _OPS: Any = torch.ops.quantized_decomposed
 QUANTIZE, DEQUANTIZE = _OPS.quantize_per_tensor.default, _OPS.dequantize_per_tensor.default
-_PER_CHANNEL, _PER_GROUP = (
-    _OPS.dequantize_per_channel.default,
-    _OPS.dequantize_per_channel_group.default,
-)
+_PER_CHANNEL = _OPS.dequantize_per_channel.default
+_PER_GROUP = _OPS.dequantize_per_channel_group.default
 LAYERS = (aten.linear.default, aten.convolution.default)
 
 
@@ -113,7 +113,7 @@ class QuantizedWeight:
 
 
 def is_quantized(module: GraphModule) -> bool:
-    return any(map(_dequantizes, module.graph.nodes))
+    return any(map(dequantizes, module.graph.nodes))
 
 
 def with_own_quantization(
@@ -132,23 +132,17 @@ def with_own_quantization(
                 node.replace_input_with(source, weight.emit(Builder(node)))
             elif weight and len(dynamic_axes(node)) <= 1:
                 builder.replace(node, _lookup(node, weight.per_channel()))
-        elif _dequantizes(node):
+        elif dequantizes(node):
             _normalize_dequantize(node)
     return normalize(tidied(module))
-
-
-def _dequantizes(node: Node) -> bool:
-    return op_name(node).startswith("dequantize")
 
 
 def _normalize_dequantize(node: Node) -> None:
     source = first_input(node)
     if all(constant(operand) is not None for operand in node.all_input_nodes):
-        operation: Any = node.target
         for user in list(node.users):
             if not (is_op(user, *LAYERS) and user.args[1] is node and QuantizedWeight.of(node)):
-                values: Any = map_arg(node.args, constant)
-                folded = operation(*values, **node.kwargs)
+                folded = evaluate(node, constant_inputs(node))
                 user.replace_input_with(node, Builder(user).constant(folded))
     elif is_op(source, QUANTIZE):
         _round_in_int8(source)

@@ -85,6 +85,12 @@ def run_with_gradients(module: GraphModule, sample: Sequence[Tensor]) -> dict[No
     return values
 
 
+def evaluate(node: Node, values: Mapping[Node, Any]) -> Tensor:
+    """Runs one call on these values of its inputs."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator, no-any-return]
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Copies a tensor into its own storage, with row-major strides even on axes of size one."""
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())

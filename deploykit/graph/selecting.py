@@ -48,12 +48,8 @@ def find_tail(module: GraphModule) -> Tail:
         earlier = [rows[source] for source in node.all_input_nodes if source in rows]
         chooser = _chooser(node) if node in after_layers and node not in before_layers else None
         if chooser or earlier:
-            ranked = chooser and op_name(chooser) in _RANKINGS
-            own = (
-                shape(node)[arguments(chooser)["dim"]]
-                if chooser and ranked and shape(node)
-                else None
-            )
+            ranks = chooser and op_name(chooser) in _RANKINGS and shape(node)
+            own = shape(node)[arguments(chooser)["dim"]] if chooser and ranks else None
             rows[node] = own or next(filter(None, earlier), None)
             read = (chooser or node).all_input_nodes
             sources |= dict.fromkeys(
@@ -102,11 +98,8 @@ def _chooser(node: Node) -> Node | None:
     """The op that makes a choice from float values, if `node` holds that choice."""
     if node.target is operator.getitem and node.args[1] == 1:
         call = first_input(node)
-        return (
-            call
-            if op_name(call) in (*_RANKINGS, "max", "min") and is_float(first_input(call))
-            else None
-        )
+        gives_indices = op_name(call) in (*_RANKINGS, "max", "min")
+        return call if gives_indices and is_float(first_input(call)) else None
     # Activations such as ELU are decomposed into comparisons, but the user did not write those.
     written = (place := origin(node)) and place.op in _THRESHOLDS
     chooses = op_name(node) in _PICKS or (op_name(node) in _THRESHOLDS and written)

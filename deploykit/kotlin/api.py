@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from deploykit.backends.xnnpack.lowering.weight_names import with_own_names
 from deploykit.backends.xnnpack.program import takes_and_returns_row_major
-from deploykit.backends.xnnpack.weight_names import with_own_names
 from deploykit.formats.artifact import Artifact, load_artifact
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.results import RunLike

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from deploykit.formats.config.target import list_targets
 from deploykit.formats.manifest import Manifest
-from deploykit.formats.target import list_targets
 
 TEST_LIBRARIES = (
     'androidTestImplementation("androidx.test.ext:junit:1.2.1")',

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from deploykit.bench.threads import best_row
 from deploykit.formats.artifact import Artifact
-from deploykit.formats.options import ExportOptions
+from deploykit.formats.config.options import ExportOptions
 from deploykit.formats.recipe import RECIPE, Recipe
-from deploykit.formats.results import Row, RunLike, load_run
+from deploykit.formats.results import RunLike, load_run
 from deploykit.kotlin.app_sources import AppSources, GeneratedClass
 from deploykit.support.errors import BadInputError
+from deploykit.support.grouping import group_by
 
 _KEEP_POOL = -1  # With a negative count, ExecuTorch's `Module.load` leaves the pool as it is.
 _MEASURE = "To choose, measure on a phone with `push-and-bench --threads 1,2,4`."
@@ -90,9 +91,7 @@ def _from_run(artifact: Artifact, run: RunLike) -> Threads:
     # A phone says more about an app than this computer does, and a workload more than one method.
     timed = [row for row in timed if row.device.id != "host"] or timed
     timed = [row for row in timed if row.workload] or timed
-    groups: dict[object, list[Row]] = {}
-    for row in timed:
-        groups.setdefault((row.device.id, row.target, row.method, row.input_name), []).append(row)
+    groups = group_by(timed, lambda row: (row.device.id, row.target, row.method, row.input_name))
     best = [best_row(group) for group in groups.values() if len(group) > 1]
     if best:
         # Where devices or inputs disagree, the fewest threads cost the least CPU and risk nothing.

@@ -8,6 +8,7 @@ from rich.text import Text
 from deploykit.formats.artifact import Artifact
 from deploykit.formats.backend import backend_named
 from deploykit.formats.manifest import Manifest, PlanSummary
+from deploykit.reports.wording.evidence import evidence_lines
 
 _LISTED, _LISTED_REGIONS = 8, 4
 
@@ -22,21 +23,11 @@ def _lines(manifest: Manifest) -> Iterator[str]:
     checked = manifest.verification
     shares = _shares(manifest)
     yield f"precision  {manifest.precision}" + (f" (multiply-adds: {shares})" if shares else "")
-    inputs = f"{checked.samples} {'held-out ' * checked.held_out}input{'s' * (checked.samples > 1)}"
-    inputs += " and the example" if checked.held_out else ""
-    if manifest.workload:
-        inputs = f"{checked.samples} {'held-out ' * checked.held_out}sequence(s) of calls"
-    if (run := checked.samples_run or 0) > checked.samples:
-        given = (
-            f"all {run}"
-            if run == checked.samples_given
-            else f"{run} of the {checked.samples_given}"
-        )
-        inputs = f"{given} samples, of which {checked.samples} were held out"
     if checked.timing_only:
         yield "accuracy   not judged: this artifact is for timing only"
     else:
-        yield f"accuracy   {checked.sqnr_db:.1f} dB at worst against eager, on {inputs}"
+        yield from (f"accuracy   {line}" for line in evidence_lines(checked.evidence))
+        yield _verified(manifest)
     for name, metric in checked.metrics.items():
         floor = "" if checked.max_drop is None else f", within the {checked.max_drop:g} allowed"
         yield f"evaluate() {name}: {metric.eager:.6g} eager, {metric.exported:.6g} exported{floor}"
@@ -64,6 +55,22 @@ def _lines(manifest: Manifest) -> Iterator[str]:
         yield f"kept       {len(rest)} more, listed in manifest.json"
     if manifest.cheaper_plan_problem:
         yield f"limit      in a cheaper plan, {manifest.cheaper_plan_problem}"
+
+
+def _verified(manifest: Manifest) -> str:
+    checked, run = manifest.verification, manifest.verification.samples_run or 0
+    inputs = f"{checked.samples} {'sequence' if manifest.workload else 'input'}(s)"
+    if run > 1:
+        count = (
+            f"all {run}"
+            if run == checked.samples_given
+            else f"{run} of the {checked.samples_given}"
+        )
+        inputs = f"{count} samples"
+    lowest = f"the floors hold on {inputs}, whose lowest SQNR is {checked.sqnr_db:.1f} dB"
+    if checked.evidence:
+        return f"verified   {lowest}"
+    return f"accuracy   {lowest}; none was left to test the result, so new inputs may fare worse"
 
 
 def _shares(plan: PlanSummary) -> str:

@@ -9,21 +9,24 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from deploykit.bench.judging.statistics import NS_PER_MS
 from deploykit.bench.samples import RawSamples
-from deploykit.bench.statistics import NS_PER_MS
 from deploykit.formats.layers import LayerAccuracy
 from deploykit.formats.results import Row
-from deploykit.reports.figures import title as row_title
-from deploykit.reports.long_runs import onset_label
 from deploykit.reports.timeline import NS_PER_S, onset_s, readings
+from deploykit.reports.wording import figures
+from deploykit.reports.wording.extras import onset_label
+from deploykit.support.grouping import group_by
 
 Figure = dict[str, Any]
 Sampled = Sequence[tuple[Row, RawSamples]]
 Axis = tuple[str, Sequence[float | None]]  # Its title, and a value for each point.
 escape = partial(html.escape, quote=False)  # Plotly would show &quot; as it is.
 _MOST_POINTS, _MOST_KERNELS, _HIGHEST_DB = 1500, 12, 80
+_SQNR_TITLE = f"SQNR, dB (up to {_HIGHEST_DB})"
 # Okabe and Ito's, which colour-blind readers can tell apart, on light and dark.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800", "#888888")
+_CATEGORIES = {"autorange": "reversed", "type": "category"}  # An axis of names, from the top.
 PANELS = {"%": "CPU %", "MHz": "MHz", "°C": "°C", "MB": "memory MB"}
 
 
@@ -38,44 +41,31 @@ def distribution(sampled: Sampled) -> Figure:
         else:
             times = [call.wall_ns / NS_PER_MS for it in samples.kept for call in it.iterations]
             traces.append(trace | {"type": "box", "x": _thinned(sorted(times))})
-    axis: Figure = {"title": {"text": "instructions" if emulated else "latency, ms"}}
-    axis |= {"rangemode": "tozero"} if emulated else {"type": "log"}
-    layout = {"xaxis": axis, "yaxis": {"autorange": "reversed", "type": "category"}}
-    return {
-        "data": traces,
-        "layout": layout | {"showlegend": False, "height": 90 + 44 * len(traces)},
-    }
+    return _figure(
+        traces,
+        xaxis=_from_zero("instructions") if emulated else _axis("latency, ms", type="log"),
+        yaxis=_CATEGORIES,
+        showlegend=False,
+        height=90 + 44 * len(traces),
+    )
 
 
 def by_size(rows: Sequence[Row]) -> Figure | None:
     """A line for each model and thread count that was measured at several shapes."""
     sized = [row for row in rows if row.dynamic and row.input_shapes]
-    lines: dict[tuple[str, int | None], list[Row]] = defaultdict(list)
-    for row in sized:
-        lines[row.name, row.threads].append(row)
+    lines = group_by(sized, lambda row: (row.name, row.threads))
     lines = {key: own for key, own in lines.items() if len({row.input_shapes for row in own}) > 1}
     if not lines:
         return None
-    named = [
-        re.fullmatch(r"([^=,]+)=(\d+)", row.input_name or "")
-        for own in lines.values()
-        for row in own
-    ]
+    names = {row.input_name or "" for own in lines.values() for row in own}
+    named = (re.fullmatch(r"([^=,]+)=(\d+)", name) for name in names)
     axes = {match and match[1] for match in named}
     axis = axes.pop() if len(axes) == 1 else None  # One named axis is the natural scale.
 
     def point(row: Row) -> tuple[float, float | None]:
-        size = (
-            int(str(row.input_name).rpartition("=")[2])
-            if axis
-            else sum(map(math.prod, row.input_shapes or ()))
-        )
-        return (
-            size,
-            row.instructions
-            if row.device.emulated or not row.latency_ms
-            else row.latency_ms.median,
-        )
+        if axis:
+            return int(str(row.input_name).rpartition("=")[2]), figures.cost(row)
+        return sum(map(math.prod, row.input_shapes or ())), figures.cost(row)
 
     several = len({threads for _, threads in lines}) > 1
     traces = [
@@ -86,14 +76,9 @@ def by_size(rows: Sequence[Row]) -> Figure | None:
         | {"mode": "lines+markers", "marker": {"color": _colour(index)}}
         for index, ((name, threads), own) in enumerate(lines.items())
     ]
-    layout = {
-        "xaxis": {"title": {"text": escape(axis or "values in the inputs")}, "rangemode": "tozero"},
-        "yaxis": {
-            "title": {"text": "instructions" if rows[0].device.emulated else "latency, ms"},
-            "rangemode": "tozero",
-        },
-    }
-    return {"data": traces, "layout": layout | {"showlegend": True, "height": 320}}
+    xaxis = _from_zero(axis or "values in the inputs")
+    yaxis = _from_zero("instructions" if rows[0].device.emulated else "latency, ms")
+    return _figure(traces, xaxis=xaxis, yaxis=yaxis, showlegend=True, height=320)
 
 
 def layer_accuracy(layers: Sequence[LayerAccuracy]) -> Figure:
@@ -108,17 +93,14 @@ def layer_accuracy(layers: Sequence[LayerAccuracy]) -> Figure:
         | {"mode": mode, "text": names, "marker": {"color": _colour(index)}}
         for index, (name, (mode, values)) in enumerate(curves.items())
     ]
-    layout = {
-        "xaxis": {"title": {"text": "layer, in the order in which they run"}},
-        "yaxis": {"title": {"text": f"SQNR, dB (up to {_HIGHEST_DB})"}, "rangemode": "tozero"},
-    }
-    return {"data": traces, "layout": layout | {"height": 360}}
+    xaxis = _axis("layer, in the order in which they run")
+    return _figure(traces, xaxis=xaxis, yaxis=_from_zero(_SQNR_TITLE), height=360)
 
 
 def sqnr_by_cost(names: Sequence[str], cost: Axis, decibels: Sequence[float | None]) -> Figure:
     """fp32 would be at over 100 dB, which would flatten all the others."""
     capped = [db and min(db, _HIGHEST_DB) for db in decibels]
-    return _plans(names, cost, (f"SQNR, dB (up to {_HIGHEST_DB})", capped), _colour(0))
+    return _plans(names, cost, (_SQNR_TITLE, capped), _colour(0))
 
 
 def metric_by_cost(names: Sequence[str], cost: Axis, metric: Axis, eager: float) -> Figure:
@@ -144,12 +126,8 @@ def _plans(names: Sequence[str], cost: Axis, quality: Axis, colour: str) -> Figu
         "marker": {"color": colour, "size": 9},
         "line": {"color": colour, "width": 1},
     }
-    layout = {
-        "xaxis": {"title": {"text": escape(cost[0])}, "rangemode": "tozero"},
-        "yaxis": {"title": {"text": escape(quality[0])}},
-        "margin": {"t": 24},
-    }
-    return {"data": [trace], "layout": layout | {"showlegend": False, "height": 320}}
+    axes = {"xaxis": _from_zero(cost[0]), "yaxis": _axis(quality[0])}
+    return _figure([trace], **axes, margin={"t": 24}, showlegend=False, height=320)
 
 
 def timeline(sampled: Sampled) -> tuple[Figure, set[str]]:
@@ -185,7 +163,7 @@ def timeline(sampled: Sampled) -> tuple[Figure, set[str]]:
         place = {"yaxis": f"y{panel}", "legend": f"legend{panel}"}
         traces.append(_scatter(escape(name), points) | style | place)
     clock = "emulated ms" if sampled[0][0].device.emulated else "latency ms"
-    return {"data": traces, "layout": _stacked([clock, *(PANELS[it] for it in units)])}, set(units)
+    return _figure(traces, **_stacked([clock, *(PANELS[it] for it in units)])), set(units)
 
 
 def sustained(row: Row, samples: RawSamples) -> Figure:
@@ -220,12 +198,19 @@ def breakdown(pair: Sampled) -> Figure:
         for index, (total, (row, _)) in enumerate(zip(totals, pair, strict=True))
     ]
     unit = "emulated ms: about a million instructions each" if pair[0][0].device.emulated else "ms"
-    layout = {
-        "xaxis": {"title": {"text": unit}},
-        "yaxis": {"autorange": "reversed", "type": "category"},
-        "height": 110 + (8 + 11 * len(pair)) * len(top),
-    }
+    height = 110 + (8 + 11 * len(pair)) * len(top)
+    return _figure(traces, xaxis=_axis(unit), yaxis=_CATEGORIES, height=height)
+
+
+def _figure(traces: Sequence[object], **layout: object) -> Figure:
     return {"data": traces, "layout": layout}
+
+
+def _axis(title: str, **details: object) -> dict[str, object]:
+    return {"title": {"text": escape(title)}, **details}
+
+
+_from_zero = partial(_axis, rangemode="tozero")
 
 
 def _stacked(titles: Sequence[str]) -> dict[str, Any]:
@@ -235,9 +220,8 @@ def _stacked(titles: Sequence[str]) -> dict[str, Any]:
     for index, title in enumerate(titles):
         top = 1 - index / count
         domain = [max(0, top - 0.76 / count), top]
-        axis = {"domain": domain, "title": {"text": title}, "rangemode": "tozero"}
         number = index + 1 if index else ""
-        layout[f"yaxis{number}"] = axis
+        layout[f"yaxis{number}"] = _from_zero(title, domain=domain)
         layout[f"legend{number}"] = {
             "orientation": "h",
             "x": 0,
@@ -246,7 +230,7 @@ def _stacked(titles: Sequence[str]) -> dict[str, Any]:
             "font": {"size": 11},
             "bgcolor": "transparent",
         }
-    return layout | {"xaxis": {"anchor": f"y{count}", "title": {"text": "seconds"}}}
+    return layout | {"xaxis": _axis("seconds", anchor=f"y{count}")}
 
 
 def _scatter(name: str, points: Sequence[tuple[float, float | None]]) -> dict[str, Any]:
@@ -256,7 +240,7 @@ def _scatter(name: str, points: Sequence[tuple[float, float | None]]) -> dict[st
 
 def _name(row: Row, sampled: Sampled) -> str:
     several = len({each.threads for each, _ in sampled}) > 1
-    return escape(f"{row_title(row)}, {row.threads} thr." if several else row_title(row))
+    return escape(f"{figures.title(row)}, {row.threads} thr." if several else figures.title(row))
 
 
 def _thinned(values: list[Any]) -> list[Any]:

@@ -3,33 +3,25 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from deploykit.bench.comparison import Pair, RunComparison
-from deploykit.bench.samples import read_samples
-from deploykit.bench.verdicts import describe
+from deploykit.bench.judging.comparison import Pair, RunComparison
+from deploykit.bench.judging.verdicts import describe
 from deploykit.formats.results import Row, Run, Verdict
-from deploykit.reports.changes import describe_changes
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.figures import MISSING, count, digits
-from deploykit.reports.terminal import plain_table
-from deploykit.reports.verdict import further_unjudged, verdict_line
+from deploykit.reports.terminal import plain_table, verdict_style
+from deploykit.reports.wording.changes import describe_changes
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.figures import MISSING, count, digits
+from deploykit.reports.wording.verdict import further_unjudged, verdict_line
 
 _STYLES = {Verdict.FASTER: "green", Verdict.SLOWER: "bold red"}
 
 
 def render_comparison(compared: RunComparison, before: Run, after: Run) -> RenderableType:
-    table, changes = plain_table(), []
-    for title in ("model", "before", "now", "verdict"):
-        table.add_column(title, overflow="fold")
+    table, changes = plain_table("model", "before", "now", "verdict"), []
     for pair in compared.pairs:
         table.add_row(Text(pair.new.label), _figure(pair.old), _figure(pair.new), _verdict(pair))
         if pair.comparison:
-            new, old = (
-                (pair.new, read_samples(after, pair.new)),
-                (pair.old, read_samples(before, pair.old)),
-            )
-            changes += [
-                f"{pair.new.label}: {line}." for line in describe_changes(new, old, pair.comparison)
-            ]
+            lines = describe_changes((after, pair.new), (before, pair.old), pair.comparison)
+            changes += [f"{pair.new.label}: {line}." for line in lines]
     # The base run's warnings matter only where the new run no longer has them.
     now, then = export_warnings(after.subjects), export_warnings(before.subjects)
     warned = [f"Warning for {line}" for line in now]
@@ -38,25 +30,14 @@ def render_comparison(compared: RunComparison, before: Run, after: Run) -> Rende
     if any(pair.comparison and pair.comparison.metric == "latency" for pair in compared.pairs):
         notes["These were timed apart; `push-and-bench --baseline` times them side by side."] = None
     failures, total = compared.failures, f"{len(compared.pairs)} comparison(s)"
-    verdict = verdict_line(
-        f"{len(failures)} failure(s)" if failures else "",
-        total,
-        compared.unjudged,
-        strict=compared.strict,
-    )
+    failed = f"{len(failures)} failure(s)" if failures else ""
+    verdict = verdict_line(failed, total, compared.unjudged, strict=compared.strict)
     return Group(
         table,
         *map(Text, changes),
         *(Text(line, "yellow") for line in (*notes, *further_unjudged(compared.unjudged))),
         *(Text(line, "red") for _, line in failures),
-        Text(
-            verdict,
-            "bold red"
-            if compared.exit_code
-            else "bold yellow"
-            if compared.unjudged
-            else "bold green",
-        ),
+        Text(verdict, verdict_style(compared)),
     )
 
 

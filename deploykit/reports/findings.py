@@ -10,7 +10,8 @@ from rich.text import Text
 
 from deploykit.formats.backend import backend_named
 from deploykit.formats.catalog import explain
-from deploykit.formats.findings import CheckReport, Finding, OpKernel, ProgramReport, Severity
+from deploykit.formats.findings import CheckReport, Finding, ProgramReport, Severity
+from deploykit.support.grouping import group_by
 
 _SHOWN_PER_RULE, _MINOR_SHARE = 3, 0.02
 _COLOURS = {Severity.NOTE: "cyan", Severity.WARNING: "yellow", Severity.ERROR: "red"}
@@ -57,9 +58,7 @@ def _of_method(report: CheckReport, name: str | None) -> CheckReport:
 
 
 def _groups(report: CheckReport) -> list[list[Finding]]:
-    by_code: dict[str, list[Finding]] = {}
-    for finding in report.findings:
-        by_code.setdefault(finding.code, []).append(finding)
+    by_code = group_by(report.findings, lambda it: it.code)
     return sorted(by_code.values(), key=lambda it: (-it[0].severity.level, -_share(it)))
 
 
@@ -90,10 +89,7 @@ def _contents(report: ProgramReport) -> Iterator[Text]:
 
 
 def _outside(report: CheckReport) -> Iterator[Text]:
-    outside: dict[str, list[OpKernel]] = {}
-    for kernel in report.kernels:
-        if not kernel.delegated:
-            outside.setdefault(kernel.kernel, []).append(kernel)
+    outside = group_by((it for it in report.kernels if not it.delegated), lambda it: it.kernel)
     shares = {name: sum(call.share for call in calls) for name, calls in outside.items()}
     yield Text(f"\nOutside the delegate:{'' if outside else ' nothing'}", "bold")
     for name in sorted(shares, key=lambda name: -shares[name]):
@@ -125,9 +121,7 @@ def _group(findings: Sequence[Finding], everything: bool) -> Iterator[Renderable
 
 def _alike(findings: Sequence[Finding]) -> list[list[Finding]]:
     """The repeats of one block come together, the costliest group first."""
-    groups: dict[object, list[Finding]] = {}
-    for it in findings:
-        groups.setdefault((it.message, it.shapes, it.file, it.line), []).append(it)
+    groups = group_by(findings, lambda it: (it.message, it.shapes, it.file, it.line))
     return sorted(groups.values(), key=lambda it: -_share(it))
 
 

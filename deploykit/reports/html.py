@@ -10,15 +10,24 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from deploykit.bench.samples import RawSamples, read_samples
+from deploykit.bench.samples import read_samples
 from deploykit.formats.catalog import explanations
 from deploykit.formats.results import Row, Run
-from deploykit.reports import advice, charts
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.figures import by_station, columns, count, digits, station_title, title
-from deploykit.reports.generation import generating, generation_columns
-from deploykit.reports.next_steps import next_steps, steps_after_passing, unasked
-from deploykit.reports.verdict import failures, headline, short_verdict
+from deploykit.reports import charts
+from deploykit.reports.wording import advice
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.figures import (
+    by_station,
+    columns,
+    count,
+    digits,
+    station_title,
+    title,
+)
+from deploykit.reports.wording.generation import generating, generation_columns
+from deploykit.reports.wording.next_steps import next_steps, steps_after_passing, unasked
+from deploykit.reports.wording.verdict import failures, headline, short_verdict
+from deploykit.support.grouping import group_by
 
 _LISTED_KERNELS = 10
 
@@ -74,10 +83,8 @@ def _with_code(text: str) -> Markup:
 def _station(run: Run, rows: Sequence[Row]) -> dict[str, Any]:
     sampled = [(row, samples) for row in rows if (samples := read_samples(run, row))]
     timeline, units = charts.timeline(sampled) if sampled else (None, set())
-    has_failed, is_open = (
-        any(row.status.exit_code for row in rows),
-        any(row.unjudged for row in rows),
-    )
+    has_failed = any(row.status.exit_code for row in rows)
+    is_open = any(row.unjudged for row in rows)
     return {
         "title": station_title(rows[0]),
         "outcome": "failed" if has_failed else "not judged" if is_open else "passed",
@@ -108,9 +115,7 @@ def _station(run: Run, rows: Sequence[Row]) -> dict[str, Any]:
 def _pairs(sampled: charts.Sampled) -> list[charts.Sampled]:
     """Each model at its first thread count, with its stock export and its baseline."""
     profiled = [(row, samples) for row, samples in sampled if samples.profile]
-    families: dict[str, list[tuple[Row, RawSamples]]] = {}
-    for row, samples in profiled:
-        family = families.setdefault(row.case.model, [])
-        if not family or row.case.matches(family[0][0].case, ["role"]):
-            family.append((row, samples))
-    return list(families.values())
+    return [
+        [(row, samples) for row, samples in family if row.case.matches(family[0][0].case, ["role"])]
+        for family in group_by(profiled, lambda pair: pair[0].case.model).values()
+    ]

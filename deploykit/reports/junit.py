@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from deploykit.formats.results import Row, Run, Status
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.figures import columns
-from deploykit.reports.verdict import headline
+from deploykit.reports.wording.evidence import describe_evidence
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.figures import columns
+from deploykit.reports.wording.verdict import headline
 from deploykit.support.errors import ExitCode
+from deploykit.support.grouping import group_by
 
 _TAGS = {ExitCode.VERDICT_FAILED: "failure", ExitCode.ENVIRONMENT: "error"}
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -17,11 +19,10 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 def render_junit(run: Run) -> str:
     root = Element("testsuites", name=f"deploykit: {headline(run)}")
-    for target in dict.fromkeys(row.target for row in run.rows):
+    for target, rows in group_by(run.rows, lambda row: row.target).items():
         suite = SubElement(root, "testsuite", name=target)
-        for row in run.rows:
-            if row.target == target:
-                _add_case(suite, row, strict=run.strict)
+        for row in rows:
+            _add_case(suite, row, strict=run.strict)
     of_rows = {what for row in run.rows for what in row.unjudged}
     if rest := [what for what in run.unjudged if what not in of_rows]:
         suite = SubElement(root, "testsuite", name="not judged")
@@ -51,7 +52,7 @@ def _add_case(suite: Element, row: Row, *, strict: bool) -> None:
     if row.latency_ms:
         figures = [f"{title}: {cell(row)}" for title, cell in columns([row])]
         doubts = [caveat.message for caveat in row.warnings]
-        SubElement(case, "system-out").text = "\n".join(figures + doubts)
+        SubElement(case, "system-out").text = "\n".join(figures + describe_evidence([row]) + doubts)
 
 
 def _mark_unjudged(case: Element, unjudged: Sequence[str], *, strict: bool) -> None:

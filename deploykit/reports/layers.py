@@ -12,34 +12,25 @@ _WORST, _FULL_BAR_DB, _DB_PER_BLOCK = 3, 60, 2
 
 
 def render_layers(report: AccuracyReport) -> RenderableType:
-    table, worst = plain_table(), report.worst_layers(_WORST)
-    for title in ("module", "op", "precision"):
-        table.add_column(title, overflow="fold")
+    table, worst = plain_table("module", "op", "precision"), report.worst_layers(_WORST)
     for title in ("so far\ndB", "own\ndB"):
         table.add_column(title, justify="right")
     table.add_column("own error (longer is worse)", no_wrap=True)
     for layer in report.layers:
         bar = "█" * round((_FULL_BAR_DB - max(0, layer.own_sqnr_db)) / _DB_PER_BLOCK)
-        cells = (
-            layer.module,
-            layer.op,
-            layer.precision,
-            f"{layer.sqnr_db:.1f}",
-            f"{layer.own_sqnr_db:.1f}",
-            bar,
-        )
+        decibels = f"{layer.sqnr_db:.1f}", f"{layer.own_sqnr_db:.1f}"
+        cells = (layer.module, layer.op, layer.precision, *decibels, bar)
         table.add_row(*map(Text, cells), style="bold" if layer in worst else "")
     return Group(Text(_title(report), "bold"), table, *map(Text, _summary(report)))
 
 
 def render_layers_page(report: AccuracyReport) -> str:
-    chart = charts.layer_accuracy(report.layers)
     return render_page(
         "layers.html",
         headline=_title(report),
         summary=_summary(report),
         layers=report.layers,
-        figure=chart,
+        figure=charts.layer_accuracy(report.layers),
     )
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from deploykit.formats.results import Row, Run
-from deploykit.reports import advice
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.figures import Column, by_station, columns, station_title, title
-from deploykit.reports.generation import generating, generation_columns
-from deploykit.reports.next_steps import next_steps
-from deploykit.reports.verdict import failures, further_unjudged, headline
+from deploykit.reports.wording import advice
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.figures import Column, by_station, columns, station_title, title
+from deploykit.reports.wording.generation import generating, generation_columns
+from deploykit.reports.wording.next_steps import next_steps
+from deploykit.reports.wording.verdict import failures, further_unjudged, headline
 
 
 def render_markdown(run: Run) -> str:

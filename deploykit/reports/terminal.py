@@ -7,20 +7,21 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from deploykit.bench.judging.comparison import RunComparison
 from deploykit.bench.samples import read_samples
 from deploykit.formats.results import Row, Run
-from deploykit.reports import advice
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.figures import Column, by_station, columns, station_title, title
-from deploykit.reports.generation import generating, generation_columns
-from deploykit.reports.next_steps import next_steps
-from deploykit.reports.verdict import failures, further_unjudged, headline
+from deploykit.reports.wording import advice
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.figures import Column, by_station, columns, station_title, title
+from deploykit.reports.wording.generation import generating, generation_columns
+from deploykit.reports.wording.next_steps import next_steps
+from deploykit.reports.wording.verdict import failures, further_unjudged, headline
 
 _TOP_KERNELS = 3
 
 
 def render_terminal(run: Run) -> RenderableType:
-    colour = "red" if run.exit_code else "yellow" if run.unjudged else "green"
+    page = run.folder / "report.html"
     return Group(
         *(part for rows in by_station(run.rows) for part in _station(run, rows)),
         Text(),
@@ -28,12 +29,20 @@ def render_terminal(run: Run) -> RenderableType:
         *(Text.assemble((f"{who} failed: ", "bold red"), why) for who, why in failures(run)),
         *(Text(line, "yellow") for line in further_unjudged(run.unjudged)),
         *(Text(f"Next: {step}") for step in next_steps(run)),
-        Text.assemble((headline(run), f"bold {colour}"), f". Report: {run.folder / 'report.html'}"),
+        Text.assemble((headline(run), verdict_style(run)), f". Report: {page}"),
     )
 
 
-def plain_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def verdict_style(judged: Run | RunComparison) -> str:
+    return "bold red" if judged.exit_code else "bold yellow" if judged.unjudged else "bold green"
+
+
+def plain_table(*titles: str) -> Table:
+    """Starts a table with these columns of text, which is folded where it is too wide."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in titles:
+        table.add_column(name, overflow="fold")
+    return table
 
 
 def _station(run: Run, rows: Sequence[Row]) -> Iterator[RenderableType]:
@@ -48,8 +57,7 @@ def _station(run: Run, rows: Sequence[Row]) -> Iterator[RenderableType]:
 
 
 def _table(rows: Sequence[Row], chosen: Sequence[Column], bold: int | None = None) -> Table:
-    table = plain_table()
-    table.add_column("model", overflow="fold")
+    table = plain_table("model")
     for index, (name, _) in enumerate(chosen):
         heading = "thr." if name == "threads" else "\n".join(name.rsplit(" ", 1))
         table.add_column(
@@ -70,6 +78,5 @@ def _top_kernels(run: Run, rows: Sequence[Row]) -> Iterator[Text]:
         top = sorted(samples.kernel_shares().items(), key=lambda item: -item[1])[:_TOP_KERNELS]
         if top:
             name = f"{row.name}, last step" if row.workload else row.name
-            yield Text(
-                f"{name}: " + "; ".join(f"{share:.0%} {kernel}" for kernel, share in top), "dim"
-            )
+            listed = "; ".join(f"{share:.0%} {kernel}" for kernel, share in top)
+            yield Text(f"{name}: {listed}", "dim")

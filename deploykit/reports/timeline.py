@@ -7,7 +7,7 @@ from typing import Literal
 
 from deploykit.bench.samples import RawSamples, Round
 from deploykit.devices.runner.protocol import Sample
-from deploykit.devices.sensors import Sensor
+from deploykit.devices.sensing.sensors import Sensor
 from deploykit.formats.results import Sustained
 
 NS_PER_S = 1e9

@@ -6,10 +6,10 @@ from typing import Any
 
 from deploykit.bench.samples import RawSamples, read_samples
 from deploykit.formats.results import Row, Run
-from deploykit.reports.export_notes import export_warnings
-from deploykit.reports.long_runs import onset_label
 from deploykit.reports.timeline import onset_s, readings
-from deploykit.reports.verdict import headline
+from deploykit.reports.wording.export_notes import export_warnings
+from deploykit.reports.wording.extras import onset_label
+from deploykit.reports.wording.verdict import headline
 
 _US_PER_S, _NS_PER_US = 1e6, 1e3
 
@@ -28,11 +28,8 @@ def render_trace(run: Run) -> str:
 
 def _events(row: Row, samples: RawSamples, origin_s: float) -> Iterator[dict[str, Any]]:
     clock = " (emulated clock)" if row.device.emulated else ""
-    yield {
-        "ph": "M",
-        "name": "process_name",
-        "args": {"name": f"{row.label} on {row.device.id}{clock}"},
-    }
+    name = f"{row.label} on {row.device.id}{clock}"
+    yield {"ph": "M", "name": "process_name", "args": {"name": name}}
     yield from _round_events(samples, origin_s)
     if samples.sustained:
         yield from _round_events(samples.sustained, origin_s)

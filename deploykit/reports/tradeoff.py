@@ -11,10 +11,11 @@ from deploykit.formats.manifest import TaskMetric
 from deploykit.formats.recipe import RECIPE
 from deploykit.formats.results import Doubt
 from deploykit.formats.tradeoff import TRADEOFF_PAGE, Tradeoff, TradeoffPoint
-from deploykit.reports import advice, charts, figures
-from deploykit.reports.export_notes import grouped
+from deploykit.reports import charts
 from deploykit.reports.html import render_page
 from deploykit.reports.terminal import plain_table
+from deploykit.reports.wording import advice, figures
+from deploykit.reports.wording.export_notes import grouped
 
 Column = tuple[str, Callable[[TradeoffPoint], str]]
 _PRECISIONS = "multiply-adds"

@@ -10,7 +10,7 @@ from rich.text import Text
 from deploykit.formats.recipe import RECIPE
 from deploykit.formats.trials import COUNTED, Trial, Tuning
 from deploykit.reports.artifact import render_artifact
-from deploykit.reports.figures import count
+from deploykit.reports.wording.figures import count
 
 _HEADINGS = {
     "instructions": "instructions",

@@ -12,11 +12,12 @@ Remedy: Export with `--bool-as-int`. The program then takes and returns int32 in
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.program_patterns import bool_tensors
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
+from deploykit.formats.findings import Severity
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    for found in bool_tensors(survey.bool_tensors):
-        yield Observation(found.message, severity=found.severity)
+    for name in survey.bool_tensors:
+        message = f"{name} is a bool tensor, which Android's Java API does not have"
+        yield Observation(message, severity=Severity.WARNING)

@@ -10,7 +10,6 @@ Remedy: `export` reorders the weights of the layers before or after it instead.
 import torch
 from torch.fx import Node
 
-from deploykit.graph.builder import Builder
 from deploykit.graph.channels import ChannelSet
 from deploykit.graph.nodes import (
     arguments,
@@ -45,13 +44,9 @@ def match(node: Node, context: Context) -> Match | None:
     if (before := ChannelSet.around(source, edge=steps[0])) and steps[0] not in before.tensors:
         cost = _extra_cost(before, index, context)
         options.append((cost, lambda _: before.reindex(index, {})[source]))
-    if after := ChannelSet.around(node, edge=node):
-
-        def reorder_users(_: Builder) -> None:
-            after.reindex(index.argsort(), {node: source})
-
-        if source not in after.tensors:
-            options.append((_extra_cost(after, index, context), reorder_users))  # type: ignore[arg-type]
+    if (after := ChannelSet.around(node, edge=node)) and source not in after.tensors:
+        cost = _extra_cost(after, index, context)
+        options.append((cost, lambda _: after.reindex(index.argsort(), {node: source})[node]))
     if options and (best := min(options, key=lambda option: option[0]))[0] < saving:
         return Match(_MESSAGE, best[1], waste=1.0, nodes=steps)
     return None

@@ -6,6 +6,7 @@ in float and channels-first.
 Example:
     nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect")
 Remedy: `export` joins slices of the border to the tensor.
+Ops: reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
 """
 
 from torch.fx import Node

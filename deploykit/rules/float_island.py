@@ -8,41 +8,39 @@ Example:
 Remedy: `export` fuses what it can into tables, and places the conversions where they cost least.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from networkx.utils import UnionFind
 
-from deploykit.backends.xnnpack.survey import Role, Step, Survey
+from deploykit.backends.kernel_list import Kernel, Role
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.number_format import NumberFormat
-from deploykit.graph.nodes import op_name
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    for steps in _islands(survey):
-        ops = [step for step in steps if step.role is Role.OP]
-        conversions = [step for step in steps if step.role is Role.CONVERSION]
-        if ops and any(step.precision is NumberFormat.INT8 for step in conversions):
-            worst = max(ops, key=lambda step: step.cost)
-            waste = sum(step.cost for step in conversions)
-            names = list(dict.fromkeys(step.origin.op if step.origin else step.op for step in ops))
+    for island in _islands(survey):
+        ops = [kernel for kernel in island if kernel.role is Role.OP]
+        conversions = [kernel for kernel in island if kernel.role is Role.CONVERSION]
+        if ops and any(kernel.dequantizes for kernel in conversions):
+            worst = max(ops, key=lambda kernel: kernel.cost)
+            waste = sum(kernel.cost for kernel in conversions)
+            names = list(dict.fromkeys(it.origin.op if it.origin else it.op for it in ops))
             listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
             message = f"not quantized: {listed}, at the price of {len(conversions)} conversion(s)"
             yield Observation(message, worst.origin, worst.shapes, waste, waste)
 
 
-def _islands(survey: Survey) -> list[list[Step]]:
-    floats = {
-        step.node: step
-        for step in survey.steps
-        if step.role is Role.CONVERSION
-        or (step.role is Role.OP and step.precision is NumberFormat.FP32)
-    }
-    joined = UnionFind(floats)
-    for node in floats:
-        if not op_name(node).startswith("dequantize"):
-            for source in node.all_input_nodes:
-                producer = source.all_input_nodes[0] if op_name(source) == "getitem" else source
-                if producer in floats:
-                    joined.union(node, producer)
-    return [[floats[node] for node in sorted(nodes)] for nodes in joined.to_sets()]
+def _islands(survey: Survey) -> Iterable[list[Kernel]]:
+    """Groups the float kernels and the conversions that pass float tensors to each other."""
+    floats = [
+        it for it in survey.kernels if it.dequantizes or it.number_format is NumberFormat.FP32
+    ]
+    writers, joined = {kernel.output.key: kernel for kernel in floats}, UnionFind()
+    for kernel in floats:
+        if not kernel.dequantizes:
+            joined.union(kernel, *(writers[it.key] for it in kernel.inputs if it.key in writers))
+    islands: dict[Kernel, list[Kernel]] = {}
+    for kernel in floats:
+        islands.setdefault(joined[kernel], []).append(kernel)
+    return islands.values()

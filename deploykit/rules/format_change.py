@@ -9,16 +9,19 @@ Remedy: Use an op with an int8 form, such as Hardswish, or `--backend xnnpack`, 
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from deploykit.backends.qnnpack.survey import Survey
 from deploykit.formats.number_format import NumberFormat
 from deploykit.rules.rulebook.rule import Observation
+
+if TYPE_CHECKING:
+    from deploykit.backends.qnnpack.survey import Survey
 
 BACKENDS = ("qnnpack",)
 
 
-def inspect(survey: Survey) -> Iterator[Observation]:
-    for step in survey.steps:
+def inspect(survey: "Survey") -> Iterator[Observation]:
+    for step in survey.kernels:
         if step.conversions:
             change = "quantized" if step.precision is NumberFormat.INT8 else "dequantized"
             message = f"the input of {step.op} is {change}"

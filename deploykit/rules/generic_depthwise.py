@@ -90,16 +90,14 @@ def _emit(build: Builder, layer: LinearMap, x: Node, piece: Piece, with_bias: bo
         whole[:, :, centre[0] + row, centre[1] + column] if (row, column) in taken else nothing
         for row, column in _taps(size, gaps)
     ]
-    padding, margins = [], {}
+    margins = []
     for axis, dilation in enumerate(layer.dilation):
         needed = layer.padding[axis] + (size // 2 * gaps[axis] - centre[axis]) * dilation
-        padding.append(max(0, needed))
-        margins[2 + axis] = (min(0, needed), min(0, needed) + even[axis] * dilation)
+        margins.append((needed, needed + even[axis] * dilation))
     part = replace(
         layer,
         weight=torch.stack(taps, -1).reshape(layer.outputs, 1, size, size),
         bias=layer.bias if with_bias else None,
-        padding=tuple(padding),
         dilation=tuple(gap * spacing for gap, spacing in zip(gaps, layer.dilation, strict=True)),
     )
-    return part.emit(build, build.pad(x, margins))
+    return part.emit_padded(build, x, margins)

@@ -11,13 +11,14 @@ each image input and output remains.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Role, Survey, by_origin
+from deploykit.backends.kernel_list import Role, by_origin
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    hidden = [step for step in survey.steps if step.role is Role.TRANSPOSE]
-    for steps in by_origin(hidden[1:]):  # No model avoids the first.
-        cost = sum(step.cost for step in steps)
-        message = f"{len(steps)} hidden transpose(s) of the feature map"
-        yield Observation(message, steps[0].origin, steps[0].shapes, cost, cost)
+    hidden = [kernel for kernel in survey.kernels if kernel.role is Role.TRANSPOSE]
+    for same in by_origin(hidden[1:]):  # No model avoids the first.
+        cost = sum(kernel.cost for kernel in same)
+        message = f"{len(same)} hidden transpose(s) of the feature map"
+        yield Observation(message, same[0].origin, same[0].shapes, cost, cost)

@@ -8,16 +8,23 @@ Example:
 Remedy: `export` splits it into a sum of depthwise convolutions of at most 25 taps, which is exact.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, reduce
+from typing import TYPE_CHECKING
 
-from torch.fx import Node
+from deploykit.backends.xnnpack.kernels.kernel_costs import MAX_DEPTHWISE_TAPS, Work
+from deploykit.backends.xnnpack.reading.survey import Survey
+from deploykit.rules.rulebook.rule import Context, Match, Observation
 
-from deploykit.backends.xnnpack.kernel_costs import MAX_DEPTHWISE_TAPS
-from deploykit.graph.builder import Builder
-from deploykit.graph.linear_maps import LinearMap
-from deploykit.rules.rulebook.rule import Context, Match
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from deploykit.graph.builder import Builder
+    from deploykit.graph.linear_maps import LinearMap
 
 KERNELS = "DWConv"
 Piece = tuple[range, ...]  # The taps that it takes along each axis.
@@ -28,22 +35,40 @@ _SUM_COST, _MARGIN_COST = 2, 3
 _MAX_STEP = 8
 
 
+def inspect(survey: Survey) -> Iterator[Observation]:
+    for it in survey.layers:
+        if not (it.window and it.work.kernel == "igemm"):
+            continue
+        pixels, depth, columns, taps, groups = it.work.sizes
+        if depth == columns == 1 < groups and taps > MAX_DEPTHWISE_TAPS:
+            sizes = ((pixels, groups, math.prod(map(len, piece))) for piece in _pieces(it.window))
+            after = sum(
+                survey.cpu.cost(Work("depthwise", each), it.number_format) for each in sizes
+            )
+            size = "x".join(map(str, it.window))
+            message = f"depthwise kernel {size} has {taps} taps, so it runs as a generic IGEMM"
+            yield Observation(message, it.origin, it.shapes, it.cost, max(0.0, it.cost - after))
+
+
 def match(node: Node, context: Context) -> Match | None:
+    from deploykit.graph.linear_maps import LinearMap
+
     layer = LinearMap.of(node)
     if not (
         layer and layer.is_depthwise and layer.taps > MAX_DEPTHWISE_TAPS and len(layer.kernel) <= 2
     ):
         return None
-    _, pieces = _best_split(layer.kernel, MAX_DEPTHWISE_TAPS, 1)
-    after = sum(context.cost(_part(layer, piece), node) for piece in pieces)
-    size = "x".join(map(str, layer.kernel))
+    pieces = _pieces(layer.kernel)
     return Match(
-        f"depthwise kernel {size} has {layer.taps} taps, so it runs as a generic IGEMM",
+        "a depthwise kernel has too many taps",
         lambda build: reduce(
             build.add, (_emit(build, layer, piece, piece is pieces[0]) for piece in pieces)
         ),
-        waste=max(0.0, 1 - after / context.cost(layer, node)),
     )
+
+
+def _pieces(kernel: tuple[int, ...]) -> tuple[Piece, ...]:
+    return _best_split(kernel, MAX_DEPTHWISE_TAPS, 1)[1]
 
 
 @cache
@@ -77,21 +102,14 @@ def _partitions(length: int, room: int) -> Iterator[list[range]]:
         yield [whole[1:-1], whole[:: length - 1]]
 
 
-def _part(layer: LinearMap, piece: Piece) -> LinearMap:
-    taps = tuple(slice(span[0], span[-1] + 1, span.step) for span in piece)
-    steps = zip(layer.dilation, piece, strict=True)
-    dilation = tuple(gap * span.step if len(span) > 1 else 1 for gap, span in steps)
-    return replace(layer, weight=layer.weight[(slice(None), slice(None), *taps)], dilation=dilation)
-
-
 def _emit(build: Builder, layer: LinearMap, piece: Piece, with_bias: bool) -> Node:
-    padding, margins = [], {}
-    for axis, taps in enumerate(piece):
-        skipped = (taps[0], layer.kernel[axis] - 1 - taps[-1])
-        before, after = (layer.padding[axis] - count * layer.dilation[axis] for count in skipped)
-        padding.append(max(0, min(before, after)))
-        margins[2 + axis] = (before - padding[-1], after - padding[-1])
-    part = replace(
-        _part(layer, piece), padding=tuple(padding), bias=layer.bias if with_bias else None
-    )
-    return part.emit(build, build.pad(layer.input, margins))
+    margins, dilation = [], []
+    for taps, size, gap, own in zip(
+        piece, layer.kernel, layer.dilation, layer.padding, strict=True
+    ):
+        margins.append((own - taps[0] * gap, own - (size - 1 - taps[-1]) * gap))
+        dilation.append(gap * taps.step if len(taps) > 1 else 1)
+    weight = layer.weight[:, :, *(slice(taps[0], taps[-1] + 1, taps.step) for taps in piece)]
+    bias = layer.bias if with_bias else None
+    part = replace(layer, weight=weight, bias=bias, dilation=tuple(dilation))
+    return part.emit_padded(build, layer.input, margins)

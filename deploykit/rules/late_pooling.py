@@ -9,8 +9,8 @@ Remedy: `export` pools first.
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.support import is_delegated
-from deploykit.backends.xnnpack.work import delegated_work
+from deploykit.backends.xnnpack.kernels.support import is_delegated
+from deploykit.backends.xnnpack.kernels.work import delegated_work
 from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (

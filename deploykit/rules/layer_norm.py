@@ -6,12 +6,13 @@ one thread. Its own kernel is good, so this matters for short rows and small mod
 Example:
     nn.Sequential(nn.Linear(128, 400), nn.LayerNorm(400))
 Remedy: `export` writes it in delegated ops, and folds its weight and bias into the next layer.
+Ops: native_layer_norm
 """
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.kernel_costs import Work, product_work
-from deploykit.backends.xnnpack.work import outside_work
+from deploykit.backends.xnnpack.kernels.kernel_costs import Work, product_work
+from deploykit.backends.xnnpack.kernels.work import outside_work
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import elements, first_input, rank, shape

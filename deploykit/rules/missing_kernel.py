@@ -9,14 +9,14 @@ Remedy: Write the op in terms of others, or move it out of the model and into th
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.fallbacks import Fallback
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    for step in survey.ops:
-        if step.fallback is Fallback.MISSING:
-            message = f"{step.op} has no kernel, so the program would not run ({step.reason})"
-            yield Observation(message, step.origin, step.shapes, step.cost, severity=Severity.ERROR)
+    for it in survey.kernels:
+        if it.library == "missing":
+            message = f"{it.op} has no kernel, so the program would not run"
+            message += f" ({it.reason})" if it.reason else ""
+            yield Observation(message, it.origin, it.shapes, it.cost, severity=Severity.ERROR)

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.support import MAX_RANK
+from deploykit.backends.xnnpack.kernels.support import MAX_RANK
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import (
     REARRANGEMENTS,

@@ -12,8 +12,8 @@ Remedy: `export` repeats the small operand along the width, so that one call cov
 import torch
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.kernel_costs import Work
-from deploykit.backends.xnnpack.support import is_channels_last
+from deploykit.backends.xnnpack.kernels.kernel_costs import Work
+from deploykit.backends.xnnpack.kernels.support import is_channels_last
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import aten, elements, is_op, is_static, op_name, shape
 from deploykit.graph.relayout import is_elementwise

@@ -6,6 +6,7 @@ float and channels-first.
 Example:
     F.interpolate(x, scale_factor=2.0)
 Remedy: `export` writes it as a transposed convolution whose weights are ones.
+Ops: upsample_nearest2d
 """
 
 import torch

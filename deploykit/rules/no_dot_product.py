@@ -10,20 +10,22 @@ Remedy: Expect a smaller file and not much speed. `--precision auto` uses int8 o
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Role, Survey
+from deploykit.backends.kernel_list import Role
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    layers = [step for step in survey.ops if step.is_heavy and step.precision.quantizes_weights]
+    layers = [layer for layer in survey.layers if layer.number_format.quantizes_weights]
     if not (layers and survey.cpu.lacks_dot_product):
         return
-    kept = [step for step in survey.steps if step.role is not Role.CONVERSION]
-    in_fp32 = sum(survey.cpu.cost(step.work) for step in kept)
-    ratio = sum(step.cost for step in survey.steps) / in_fp32
+    in_fp32 = sum(
+        survey.cpu.cost(it.work) for it in survey.kernels if it.role is not Role.CONVERSION
+    )
+    ratio = sum(kernel.cost for kernel in survey.kernels) / in_fp32
     yield Observation(
         f"without dot-product instructions, int8 takes an estimated {ratio:.0%} of fp32's cost",
-        cost=sum(step.cost for step in layers),
+        cost=sum(layer.cost for layer in layers),
         severity=Severity.WARNING if ratio > 1 else Severity.NOTE,
     )

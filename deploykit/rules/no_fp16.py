@@ -9,13 +9,14 @@ Remedy: Use `--precision auto`, which chooses fp16 only where the CPU has it.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
 from deploykit.formats.number_format import NumberFormat
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    if survey.precision is NumberFormat.FP16 and not survey.cpu.has_fp16:
+    halves = [it for it in survey.kernels if it.delegated and it.precision == NumberFormat.FP16]
+    if halves and not survey.cpu.has_fp16:
         message = "the CPU has no fp16 arithmetic, so fp16 can only be slower than fp32"
-        yield Observation(message, cost=survey.cost, severity=Severity.WARNING)
+        yield Observation(message, cost=sum(it.cost for it in halves), severity=Severity.WARNING)

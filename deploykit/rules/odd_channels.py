@@ -10,17 +10,19 @@ Remedy: Prune to multiples of 16 to make use of what is computed anyway. `tune` 
 channels, through residuals and depthwise layers, and keeps that if it measures faster.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import torch
-from torch.fx import Node
-
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
-from deploykit.graph.builder import Builder
-from deploykit.graph.channels import NEW_CHANNEL, ChannelSet
-from deploykit.graph.linear_maps import LinearMap
 from deploykit.rules.rulebook.rule import Context, Match, Observation
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from deploykit.graph.builder import Builder
 
 BACKENDS = ("xnnpack", "qnnpack")
 KERNELS = "GEMM|DWConv"
@@ -29,6 +31,11 @@ _BLOCK, _PADDED_TO = 4, 8
 
 
 def match(node: Node, context: Context) -> Match | None:
+    import torch
+
+    from deploykit.graph.channels import NEW_CHANNEL, ChannelSet
+    from deploykit.graph.linear_maps import LinearMap
+
     layer = LinearMap.of(node)
     if layer is None or layer.groups > 1 or layer.channel_axis != 1:
         return None
@@ -47,15 +54,16 @@ def match(node: Node, context: Context) -> Match | None:
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    for step in survey.ops:
-        if step.work.kernel not in ("gemm", "igemm") or step.work.sizes[-1] > 1:
+    for layer in survey.layers:
+        if layer.work.kernel not in ("gemm", "igemm") or layer.work.sizes[-1] > 1:
             continue
-        columns, tile = step.work.sizes[2], survey.cpu.tile(step.work.kernel, step.precision)[-1]
+        columns = layer.work.sizes[2]
+        tile = survey.cpu.tile(layer.work.kernel, layer.number_format)[-1]
         unused = -columns % tile
         if columns % _BLOCK or unused > columns:
             message = (
                 f"{columns} channels leave {unused} of the last tile's {tile} lanes unused. "
                 "XNNPACK keeps its fast kernel, so padding them gains nothing"
             )
-            cost = step.cost * unused / (columns + unused)
-            yield Observation(message, step.origin, step.shapes, cost, severity=Severity.NOTE)
+            cost = layer.cost * unused / (columns + unused)
+            yield Observation(message, layer.origin, layer.shapes, cost, severity=Severity.NOTE)

@@ -11,21 +11,21 @@ op that the reason allows, or move it to the start or the end of the model.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.fallbacks import Fallback
-from deploykit.backends.xnnpack.survey import Survey, by_origin
+from deploykit.backends.kernel_list import by_origin
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.rules.rulebook.rule import Observation
 
-_WASTE = {Fallback.PORTABLE: 0.8, Fallback.OPTIMIZED: 0.2}
+# The share of a kernel's cost that XNNPACK would save, by the library that runs it.
+_WASTE = {"portable": 0.8, "quantized": 0.8, "optimized": 0.2, "custom": 0.0}
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    outside = (step for step in survey.ops if step.fallback in _WASTE and step.op != "view")
-    for steps in by_origin(outside):
-        worst = max(steps, key=lambda step: step.cost)
-        others = sorted({step.op for step in steps} - {worst.op})
-        article = "an" if worst.fallback is Fallback.OPTIMIZED else "a"
-        message = f"{worst.op} falls back to {article} {worst.fallback} kernel: {worst.reason}"
+    for same in by_origin(kernel for kernel in survey.kernels if kernel.library in _WASTE):
+        worst = max(same, key=lambda kernel: kernel.cost)
+        others = sorted({kernel.op for kernel in same} - {worst.op})
+        article = "an" if worst.library == "optimized" else "a"
+        message = f"{worst.op} falls back to {article} {worst.library} kernel"
+        message += f": {worst.reason}" if worst.reason else ""
         message += f"; also outside: {', '.join(others)}" if others else ""
-        waste = sum(step.cost * _WASTE[step.fallback] for step in steps if step.fallback)
-        cost = sum(step.cost for step in steps)
-        yield Observation(message, worst.origin, worst.shapes, cost, waste)
+        waste = sum(kernel.cost * _WASTE[kernel.library] for kernel in same)
+        yield Observation(message, worst.origin, worst.shapes, sum(it.cost for it in same), waste)

@@ -10,13 +10,13 @@ Remedy: Deal with the DK202 findings; `export` does so wherever it has a rule.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
     if survey.partitions > 1:
         cost = (survey.partitions - 1) * survey.cpu.partition_cost
-        outside = {step.op for step in survey.ops if step.fallback} - {"view"}
-        causes = ", ".join(sorted(outside)[:6])
-        yield Observation(f"{survey.partitions} partitions, cut by {causes}", cost=cost, waste=cost)
+        causes = ", ".join(sorted({it.op for it in survey.kernels if not it.delegated})[:6])
+        message = f"{survey.partitions} partitions" + (f", cut by {causes}" if causes else "")
+        yield Observation(message, cost=cost, waste=cost)

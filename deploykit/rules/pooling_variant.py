@@ -6,13 +6,14 @@ Why: The portable kernel ends a partition, and needs the tensor in float and cha
 Example:
     nn.AvgPool2d(3, stride=2, padding=1)
 Remedy: `export` uses plain pooling with a correction at the border, or two small matrix products.
+Ops: avg_pool2d adaptive_avg_pool2d
 """
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.support import is_delegated, pair
+from deploykit.backends.xnnpack.kernels.support import is_delegated, pair
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import arguments, aten, first_input, is_float_op, is_static, rank, shape
 from deploykit.rules.rulebook.rule import Context, Match

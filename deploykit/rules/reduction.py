@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.support import is_channels_last, is_delegated
+from deploykit.backends.xnnpack.kernels.support import is_channels_last, is_delegated
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import (
     arguments,

@@ -55,8 +55,8 @@ def match(node: Node, context: Context) -> Match | None:
         if scales is not None and shifts is not None:
             folded = layer.then_affine(scales, shifts)
             return Match(_MESSAGE, lambda _: _replace_layer(node, source, folded), waste=1.0)
-    users = {user: _absorbing(user, node, scale, shift) for user in node.users}
-    if all(users.values()):
+    users = {user: it for user in node.users if (it := _absorbing(user, node, scale, shift))}
+    if len(users) == len(node.users):
         return Match(_MESSAGE, lambda _: _replace_users(first_input(node), users), waste=1.0)
     return None
 
@@ -93,7 +93,6 @@ def _replace_layer(node: Node, old: Node, folded: LinearMap) -> Node:
     return first_input(node)
 
 
-def _replace_users(source: Node, users: dict[Node, LinearMap | None]) -> None:
+def _replace_users(source: Node, users: dict[Node, LinearMap]) -> None:
     for user, layer in users.items():
-        assert layer is not None
         builder.replace(user, layer.emit(Builder(user), source))

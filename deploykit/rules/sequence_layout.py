@@ -10,7 +10,7 @@ Remedy: `export` keeps the whole run 2-D, so that it is transposed once at each 
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.support import is_channels_last
+from deploykit.backends.xnnpack.kernels.support import is_channels_last
 from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (

@@ -14,9 +14,8 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.kernel_costs import Work
-from deploykit.backends.xnnpack.support import is_channels_last
-from deploykit.formats.number_format import NumberFormat
+from deploykit.backends.xnnpack.kernels.kernel_costs import Work
+from deploykit.backends.xnnpack.kernels.support import is_channels_last
 from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import FLOAT_ONLY, is_static, shape
@@ -62,20 +61,17 @@ def _stacking_cost(layer: LinearMap, node: Node, context: Context) -> float:
     batch, channels, height, width = shape(layer.input)
     taps, rows = layer.kernel[0], shape(node)[2]
     lines = batch * channels * taps * rows
+    formats = (each.activations for each in context.layer_precisions)
+    narrowest = min(formats, key=lambda each: each.weight_bits)
 
-    def cost(precision: NumberFormat) -> float:
-        def transposing(depth: int, count: int) -> float:
-            tile = _VECTOR_BITS // precision.weight_bits
-            padded = batch * count * width * math.ceil(depth / tile) * tile
-            return context.cpu.stream("transpose", padded, precision)
+    def transposing(depth: int, count: int) -> float:
+        tile = _VECTOR_BITS // narrowest.weight_bits
+        padded = batch * count * width * math.ceil(depth / tile) * tile
+        return context.cpu.stream("transpose", padded, narrowest)
 
-        copying = _COPIES * context.cpu.cost(Work("copy", (lines * width, lines)), precision)
-        return copying + transposing(channels * taps, rows) - transposing(channels, height)
-
-    narrowest = min(
-        (each.activations for each in context.layer_precisions), key=lambda each: each.weight_bits
-    )
-    return cost(narrowest) + _FIXED_PARTITIONS * context.cpu.partition_cost
+    copying = _COPIES * context.cpu.cost(Work("copy", (lines * width, lines)), narrowest)
+    moving = copying + transposing(channels * taps, rows) - transposing(channels, height)
+    return moving + _FIXED_PARTITIONS * context.cpu.partition_cost
 
 
 def _stacked_rows(build: Builder, layer: LinearMap, rows: int) -> Node:

@@ -12,13 +12,19 @@ or `--precision int8-dynamic`.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.program_patterns import slow_int4
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.number_format import NumberFormat
 from deploykit.rules.rulebook.rule import Observation
 
+_MANY_ROWS = 8  # With fewer, reading half as many bytes makes up for the unpacking.
+
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    layers = [(step.work, step.cost) for step in survey.ops if step.precision is NumberFormat.INT4]
-    if found := slow_int4(layers, survey.cpu):
-        yield Observation(found.message, cost=found.cost, waste=found.waste)
+    layers = [layer for layer in survey.layers if layer.precision == NumberFormat.INT4]
+    if layers and survey.cpu.lacks_dot_product:
+        in_batches = sum(layer.cost for layer in layers if layer.work.sizes[0] >= _MANY_ROWS)
+        message = (
+            "without dot-product instructions, 4-bit layers with many rows take about twice as "
+            "long as in dynamic int8"
+        )
+        yield Observation(message, cost=sum(layer.cost for layer in layers), waste=in_batches / 2)

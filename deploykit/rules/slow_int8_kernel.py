@@ -9,19 +9,21 @@ Remedy: `export` keeps it in float. By hand: put it after the DeQuantStub, with 
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from deploykit.backends.qnnpack.survey import Survey
 from deploykit.formats.number_format import NumberFormat
-from deploykit.graph.linear_maps import LinearMap
 from deploykit.rules.rulebook.rule import Observation
+
+if TYPE_CHECKING:
+    from deploykit.backends.qnnpack.survey import Survey
 
 BACKENDS = ("qnnpack",)
 
 
-def inspect(survey: Survey) -> Iterator[Observation]:
-    for step in survey.steps:
+def inspect(survey: "Survey") -> Iterator[Observation]:
+    for step in survey.kernels:
         node = step.node
-        is_int8_op = step.precision is NumberFormat.INT8 and not LinearMap.of(node)
+        is_int8_op = step.precision is NumberFormat.INT8 and not step.is_layer
         if is_int8_op and survey.costs.is_slow_in_int8(node):
             in_float = survey.costs.cost(node, int8=False)
             kind = step.origin.module_type if step.origin else ""

@@ -12,7 +12,7 @@ difference.
 import math
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
 from deploykit.rules.rulebook.rule import Observation
 
@@ -20,7 +20,7 @@ _SHAREABLE_MULTIPLY_ADDS = 2_000_000  # About a tenth of a millisecond in int8 o
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    largest = max((math.prod(step.work.sizes) for step in survey.ops if step.is_heavy), default=0)
+    largest = max((math.prod(layer.work.sizes) for layer in survey.layers), default=0)
     if 0 < largest < _SHAREABLE_MULTIPLY_ADDS:
         message = f"the largest layer has {largest / 1e6:.2f} M multiply-adds: too few for threads"
         yield Observation(message, severity=Severity.NOTE)

@@ -5,6 +5,7 @@ Why: XNNPACK has only slices, so each of these ends a partition and runs in floa
 Example:
     left, right = x.chunk(2, dim=1)
 Remedy: `export` writes them as slices.
+Ops: split_with_sizes
 """
 
 import operator

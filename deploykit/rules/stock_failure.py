@@ -9,7 +9,7 @@ Remedy: `export` has a quantizer of its own, and verifies what it writes.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Survey
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
 from deploykit.rules.rulebook.rule import Observation
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import (
@@ -27,6 +26,7 @@ from deploykit.graph.nodes import (
     variable_inputs,
 )
 from deploykit.graph.relayout import is_elementwise
+from deploykit.graph.running import evaluate
 from deploykit.rules.rulebook.rule import Context, Match, Phase
 
 KERNELS = "Unary|Sigmoid|GELU"
@@ -124,7 +124,7 @@ def _identify(steps: list[Node], source: Node) -> Match | None:
     values = {source: _POINTS}
     for node in steps:
         values |= {scalar: value.reshape(()) for scalar, value in constant_inputs(node).items()}
-        values[node] = node.target(*map_arg(node.args, values.__getitem__), **node.kwargs)  # type: ignore[operator]
+        values[node] = evaluate(node, values)
     for op, options in _KNOWN:
         if torch.allclose(values[steps[-1]], op(_POINTS, **options), 1e-6, 2e-6):
             break

@@ -11,16 +11,14 @@ in float, as fp16 where the CPU has it.
 
 from collections.abc import Iterator
 
-from deploykit.backends.xnnpack.survey import Survey, by_origin
+from deploykit.backends.kernel_list import by_origin
+from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.number_format import NumberFormat
 from deploykit.rules.rulebook.rule import Observation
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
-    if not survey.precision.quantizes_weights:
-        return
-    for steps in by_origin(
-        step for step in survey.ops if step.is_heavy and step.precision is NumberFormat.FP32
-    ):
-        cost, first = sum(step.cost for step in steps), steps[0]
+    skipped = (it for it in survey.layers if survey.quantized and it.precision == NumberFormat.FP32)
+    for same in by_origin(skipped):
+        cost, first = sum(layer.cost for layer in same), same[0]
         yield Observation(f"{first.op} is left in fp32", first.origin, first.shapes, cost, cost / 2)

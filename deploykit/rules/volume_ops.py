@@ -34,11 +34,11 @@ from deploykit.graph.nodes import (
     variable_inputs,
 )
 from deploykit.graph.relayout import is_elementwise
-from deploykit.graph.volumes import as_frames, as_volume, depth_slices, frames_behind
 from deploykit.rules.rulebook.rule import Context, Match, Phase
 
 PHASE = Phase.EARLY
 _POOLING = "3-D pooling runs outside XNNPACK"
+_SWAP = [0, 2, 1, 3, 4]
 _POOLS = ("max_pool3d", "avg_pool3d", "adaptive_avg_pool3d")
 
 
@@ -58,14 +58,14 @@ def match(node: Node, context: Context) -> Match | None:
 
 
 def _convolution(build: Builder, layer: LinearMap) -> Node:
-    batch, frames = build.sizes(layer.input)[0], as_frames(build, layer.input)
+    batch, frames = build.sizes(layer.input)[0], _as_frames(build, layer.input)
     if layer.transposed:
         return _transposed(build, layer, frames, batch)
     reach = (layer.kernel[0] - 1) * layer.dilation[0]
     starts = range(0, reach + 1, layer.dilation[0])
     cuts = [slice(start, start - reach, layer.stride[0]) for start in starts]
-    taps = depth_slices(build, frames, batch, (layer.padding[0],) * 2, cuts)
-    return as_volume(build, _over_taps(build, layer, layer.weight, taps), batch)
+    taps = _depth_slices(build, frames, batch, (layer.padding[0],) * 2, cuts)
+    return _as_volume(build, _over_taps(build, layer, layer.weight, taps), batch)
 
 
 def _transposed(build: Builder, layer: LinearMap, frames: Node, batch: Size) -> Node:
@@ -77,15 +77,15 @@ def _transposed(build: Builder, layer: LinearMap, frames: Node, batch: Size) -> 
     dense = layer.weight.new_zeros(*layer.weight.shape[:2], count * stride, *layer.kernel[1:])
     dense[:, :, : span : layer.dilation[0]] = layer.weight
     cuts = [slice(start, start - count + 1, 1) for start in range(count)]
-    taps = depth_slices(build, frames, batch, (count - 1, count - 1 + added), cuts)
+    taps = _depth_slices(build, frames, batch, (count - 1, count - 1 + added), cuts)
     phases = [
         _over_taps(build, layer, dense[:, :, phase::stride].flip(2), taps)
         for phase in range(stride)
     ]
     frames = build.view(build.cat(phases, 1), [-1, *build.sizes(phases[0])[1:]])
     surplus = (count + added) * stride - span - extra + layer.padding[0]
-    (frames,) = depth_slices(build, frames, batch, (0, 0), [slice(layer.padding[0], -surplus, 1)])
-    return as_volume(build, frames, batch)
+    (frames,) = _depth_slices(build, frames, batch, (0, 0), [slice(layer.padding[0], -surplus, 1)])
+    return _as_volume(build, frames, batch)
 
 
 def _over_taps(build: Builder, layer: LinearMap, weight: Tensor, taps: list[Node]) -> Node:
@@ -115,7 +115,7 @@ def _pooling(build: Builder, node: Node) -> Node:
     if is_unbatched := rank(x) == 4:
         x = build.view(x, [1, *build.sizes(x)])
     batch = build.sizes(x)[0]
-    x = as_volume(build, build(op, as_frames(build, x), *over_image), batch)
+    x = _as_volume(build, build(op, _as_frames(build, x), *over_image), batch)
     if over_depth:
         _, channels, depth, *image = build.sizes(x)
         columns = build(op, build.view(x, [batch, channels, depth, -1]), *over_depth)
@@ -137,13 +137,9 @@ def _pooling_steps(node: Node) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     kernel = given["kernel_size"]
     windows = [(kernel, 1), (given["stride"] or kernel, 1), (given["padding"], 0)]
     windows += [(given["dilation"], 1)] if name == "max_pool3d" else []
-    image: list[Any] = [list(values[1:] or values * 2) for values, _ in windows]
-    depth: list[Any] = [[values[0], neutral] for values, neutral in windows]
-    op, image, depth = (
-        aten.max_pool2d.default,
-        [*image, given["ceil_mode"]],
-        [*depth, given["ceil_mode"]],
-    )
+    op, ceil_mode = aten.max_pool2d.default, given["ceil_mode"]
+    image = [*(list(values[1:] or values * 2) for values, _ in windows), ceil_mode]
+    depth = [*([values[0], neutral] for values, neutral in windows), ceil_mode]
     if name == "avg_pool3d":
         op, divisor = aten.avg_pool2d.default, given["divisor_override"]
         image += [given["count_include_pad"], divisor]
@@ -179,11 +175,50 @@ def _works_on_frames(node: Node) -> bool:
     is_uniform = all(value.shape[0] == value.shape[2] == 1 for value in constants)
     if not sources or (joins_channels and constants):
         return False
-    return is_aligned and is_uniform and all(map(frames_behind, sources))
+    return is_aligned and is_uniform and all(map(_frames_behind, sources))
 
 
 def _on_frames(node: Node, build: Builder) -> Node:
-    operands = {source: as_frames(build, source) for source in variable_inputs(node)}
+    operands = {source: _as_frames(build, source) for source in variable_inputs(node)}
     for source, value in constant_inputs(node).items():
         operands[source] = build.constant(value[:, :, 0])
-    return as_volume(build, build.again(node, operands), build.sizes(variable_inputs(node)[0])[0])
+    return _as_volume(build, build.again(node, operands), build.sizes(variable_inputs(node)[0])[0])
+
+
+def _frames_behind(volume: Node) -> Node | None:
+    """Returns the frames that `_as_volume` made this tensor from, if it did."""
+    if not is_op(volume, aten.permute.default) or arguments(volume)["dims"] != _SWAP:
+        return None
+    clips = first_input(volume)
+    if not is_op(clips, aten.reshape.default) or rank(frames := first_input(clips)) != 4:
+        return None
+    return frames if generic_shape(frames)[1:] == generic_shape(clips)[2:] else None
+
+
+def _as_frames(build: Builder, volume: Node) -> Node:
+    """From [N, C, D, H, W] to [N * D, C, H, W]."""
+    return _frames_behind(volume) or _merged(build, build.permute(volume, _SWAP))
+
+
+def _as_volume(build: Builder, frames: Node, batch: Size) -> Node:
+    return build.permute(_as_clips(build, frames, batch), _SWAP)
+
+
+def _depth_slices(
+    build: Builder, frames: Node, batch: Size, padding: tuple[int, int], cuts: list[slice]
+) -> list[Node]:
+    """Pads the frames of each clip with zeros, and returns those that each of `cuts` selects."""
+    axis, x = (0, frames) if batch == 1 else (1, _as_clips(build, frames, batch))
+    x = build.pad(x, {axis: padding})
+    parts = [
+        build(aten.slice.Tensor, x, axis, cut.start, cut.stop or 2**62, cut.step) for cut in cuts
+    ]
+    return parts if batch == 1 else [_merged(build, part) for part in parts]
+
+
+def _as_clips(build: Builder, frames: Node, batch: Size) -> Node:
+    return build.view(frames, [batch, -1, *build.sizes(frames)[1:]])
+
+
+def _merged(build: Builder, clips: Node) -> Node:
+    return build.view(clips, [-1, *build.sizes(clips)[2:]])

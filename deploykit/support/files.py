@@ -80,14 +80,12 @@ def locked(file: Path, awaited: str) -> Iterator[None]:
     """One process at a time. A killed one loses the lock at once."""
     lock = FileLock(file)
     try:
-        lock.acquire(timeout=_SILENT_WAIT_S)
+        held = lock.acquire(timeout=_SILENT_WAIT_S)
     except Timeout:
         with step(f"Waiting for {awaited}"):
-            lock.acquire()
-    try:
+            held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager

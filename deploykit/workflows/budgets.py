@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from deploykit.bench.subject import Subject
-from deploykit.formats.target import GENERATION_BUDGETS, Budgets, Target
+from deploykit.formats.config.target import GENERATION_BUDGETS, Budgets, Target
 from deploykit.workflows.models import ModelRequest
 from deploykit.workflows.project import target_name
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from deploykit.devices.keys import load_keys, own_key_path
+from deploykit.devices.adb.keys import load_keys, own_key_path
 from deploykit.devices.runner.api import prebuilt_runner
-from deploykit.devices.runner.compilers import COMPILERS
+from deploykit.devices.runner.compile import COMPILERS
 from deploykit.formats.backend import DEFAULT_BACKEND
-from deploykit.formats.target import Abi
+from deploykit.formats.config.target import Abi
 from deploykit.support.errors import BadInputError, DeploykitError, SetupError
 from deploykit.support.files import cache_dir
 from deploykit.support.tools import find_tool, run_tool

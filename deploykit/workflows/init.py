@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from deploykit.formats.project import PROJECT_FILE, project_in
+from deploykit.formats.config.project import PROJECT_FILE, project_in
 from deploykit.support.files import write_atomically
 from deploykit.support.outputs import require_output_folder
 from deploykit.support.versions import usable_versions

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from deploykit.bench.recorder import UNFINISHED_MERGE, is_mark, recording, require_places
-from deploykit.formats.options import one_or_many
+from deploykit.formats.config.options import one_or_many
 from deploykit.formats.results import (
     Row,
     Run,
@@ -17,6 +17,7 @@ from deploykit.formats.results import (
 )
 from deploykit.reports.api import REPORT_FILES, require_run_folder, write_reports
 from deploykit.support.errors import BadInputError
+from deploykit.support.grouping import group_by
 
 
 def merge(runs: Sequence[RunLike], output: Path | str, *, strict: bool = False) -> Run:
@@ -34,11 +35,8 @@ def merge(runs: Sequence[RunLike], output: Path | str, *, strict: bool = False) 
         # The output may be among the runs, with the mark of this same merge that was killed.
         and not (_is_unfinished_merge(row) and run.folder.resolve() == folder.resolve())
     ]
-    rivals: dict[tuple[str, str], list[Row]] = {}
-    for _, row in found:
-        rivals.setdefault((row.whole_name, row.target), []).append(row)
-    elsewhere = {pair for run in loaded for pair in run.other_shards}
-    elsewhere -= set(rivals)
+    rivals = group_by((row for _, row in found), lambda row: (row.whole_name, row.target))
+    elsewhere = sorted({pair for run in loaded for pair in run.other_shards} - rivals.keys())
     kept = [
         (run, row)
         for run, row in found
@@ -50,10 +48,10 @@ def merge(runs: Sequence[RunLike], output: Path | str, *, strict: bool = False) 
         recorder.write()
         recorder.strict = strict or any(run.strict for run in loaded)
         recorder.dropped = sorted({label for run in loaded for label in run.dropped})
-        recorder.other_shards = sorted(elsewhere)
+        recorder.other_shards = elsewhere
         for run, row in kept:
             recorder.adopt(row.model_dump_json(), run, [row])
-        recorder.rows["missing"] = list(_missing(loaded, sorted(elsewhere)))
+        recorder.rows["missing"] = list(_missing(loaded, elsewhere))
         return write_reports(recorder.finish())
 
 

@@ -10,11 +10,11 @@ from deploykit.bench.parts import usual_parts
 from deploykit.bench.subject import Subject, artifact_subject, is_exported, load_subject
 from deploykit.formats.backend import DEFAULT_BACKEND
 from deploykit.formats.case import WORKLOAD, require_method
-from deploykit.formats.options import ExportOptions
-from deploykit.formats.project import ModelConfig, Project
+from deploykit.formats.config.options import ExportOptions
+from deploykit.formats.config.project import ModelConfig, Project
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import Target
 from deploykit.formats.recipe import as_tuned
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import Target
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
 from deploykit.workflows.project import target_name

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from deploykit.formats.artifact import MANIFEST, Artifact, load_artifact
 from deploykit.formats.backend import backend_of
-from deploykit.formats.project import PROJECT_FILE, ModelConfig, Project, find_project
-from deploykit.formats.target import Target, TargetLike, load_target
+from deploykit.formats.config.project import PROJECT_FILE, ModelConfig, Project, find_project
+from deploykit.formats.config.target import Target, TargetLike, load_target
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
 
@@ -85,12 +85,9 @@ def _entries_for(path: str, project: Project, home: Path) -> list[ModelConfig]:
                 f"{found[0].path} and {found[1].path}, so its budgets are not known.",
                 "List the artifact itself in the project, or name the model instead.",
             )
-        return [config.model_copy(update={"path": wanted}) for config in found]
-    return (
-        [config.model_copy(update={"path": wanted}) for config in found]
-        if folder != Path(path)
-        else found
-    )
+    elif folder == Path(path):
+        return found
+    return [config.model_copy(update={"path": wanted}) for config in found]
 
 
 def _names_of(config: ModelConfig) -> list[str]:

@@ -13,9 +13,9 @@ from deploykit.bench.scheduler import Task, run_tasks
 from deploykit.devices.pools.api import open_pool
 from deploykit.devices.pools.stations import assign
 from deploykit.devices.virtual.machine import VIRTUAL
-from deploykit.formats.options import BenchOptions, ExportOptions, one_or_many
+from deploykit.formats.config.options import BenchOptions, ExportOptions, one_or_many
+from deploykit.formats.config.target import DEFAULT_TARGET, Target, TargetLike, list_targets
 from deploykit.formats.results import RESULTS, Row, Run, RunLike, load_run
-from deploykit.formats.target import DEFAULT_TARGET, Target, TargetLike, list_targets
 from deploykit.reports.api import REPORT_FILES, require_run_folder, write_reports
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import scratch_dir

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from deploykit.bench import statistics
+from deploykit.bench.judging import statistics
+from deploykit.bench.judging.verdicts import judged, with_threshold
 from deploykit.bench.recorder import kept_place
 from deploykit.bench.scheduler import Task
 from deploykit.bench.subject import Subject
-from deploykit.bench.verdicts import judged, with_threshold
-from deploykit.formats.options import BenchOptions
+from deploykit.formats.config.options import BenchOptions
 from deploykit.formats.results import NO_DEVICE, Row, Run, Status, Verdict
 from deploykit.support.progress import log
 

@@ -9,7 +9,7 @@ from deploykit.bench.inputs import Inputs, resized_inputs
 from deploykit.bench.subject import Subject, load_subject
 from deploykit.devices.runner.api import build_runner
 from deploykit.devices.runner.bundle import UnsupportedError
-from deploykit.formats.target import Target, list_targets
+from deploykit.formats.config.target import Target, list_targets
 from deploykit.support.progress import log
 from deploykit.workflows.budgets import budgets_for
 from deploykit.workflows.models import ModelRequest, row_names

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
 
-from deploykit.bench.pairing import counterparts, no_pair_error, with_baseline
+from deploykit.bench.judging.pairing import counterparts, no_pair_error, with_baseline
+from deploykit.bench.judging.verdicts import failed
 from deploykit.bench.scheduler import Task
 from deploykit.bench.subject import Subject
-from deploykit.bench.verdicts import failed
 from deploykit.devices.pools.pool import Pool
 from deploykit.devices.pools.stations import Fleet, Station
 from deploykit.devices.runner.api import require_runner
-from deploykit.formats.options import BenchOptions
+from deploykit.formats.config.options import BenchOptions
+from deploykit.formats.config.target import COUNTED_BUDGETS, Target
 from deploykit.formats.results import DeviceInfo, Row, Run, Status
-from deploykit.formats.target import COUNTED_BUDGETS, Target
 from deploykit.support.progress import log
 from deploykit.workflows.models import ModelRequest, row_names
 from deploykit.workflows.subjects import require_runnable, subjects_for
@@ -102,10 +102,8 @@ def with_baselines(tasks: Sequence[Task], baseline: Run) -> tuple[list[Task], li
         require_runnable(subject.baseline or subject, task.target)
         return subject
 
-    targets, used = (
-        {task.target.name for task in tasks},
-        [row for rows in found.values() for row in rows],
-    )
+    targets = {task.target.name for task in tasks}
+    used = [row for rows in found.values() for row in rows]
     dropped = [
         row.model_copy(update={"threads": None}).label
         for row in old

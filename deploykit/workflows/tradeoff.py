@@ -11,16 +11,16 @@ from pydantic import Field
 
 from deploykit.bench.session import Session
 from deploykit.bench.subject import artifact_subject, load_subject
-from deploykit.devices.facts import probe
 from deploykit.devices.pools.stations import assign
+from deploykit.devices.probing.facts import probe
 from deploykit.devices.runner.api import build_runner
 from deploykit.exporting.api import open_exporter
-from deploykit.exporting.ladder import Rung, distinct_plans
+from deploykit.exporting.search.frontier import frontier
 from deploykit.formats.artifact import Artifact, own_files, remove_artifact, require_artifact_folder
-from deploykit.formats.options import DEFAULT_STEP_DB, BenchOptions, ExportOptions
+from deploykit.formats.config.options import DEFAULT_STEP_DB, BenchOptions, ExportOptions
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import TargetLike, load_target
 from deploykit.formats.recipe import Recipe, as_tuned
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import TargetLike, load_target
 from deploykit.formats.tradeoff import (
     TRADEOFF,
     TRADEOFF_PAGE,
@@ -62,7 +62,7 @@ def tradeoff(
     """Write each plan from the fastest to fp32 as an artifact, measure them all, and chart them."""
     source, folder = ModelSource.parse(model), Path(output)
     options, wanted = as_tuned(options or ExportOptions()), bench_options or BenchOptions()
-    start = Recipe.of(options)
+    start = Recipe.of(options).but(plan=None)
     _require_sound(start, wanted, step_db)
     _require_own_folder(folder)
     # Here --max-drop chooses among the plans. It must not keep any of them from being made.
@@ -87,7 +87,7 @@ def tradeoff(
             bundle.require_job(source.name, artifact_subject(artifact).job())
             return artifact
 
-        rungs = distinct_plans(start, build, step_db)
+        rungs = frontier(start, build, exporter.options.min_sqnr, step_db)
         stack.enter_context(writing_to(folder))
         artifacts = _publish(exporter, rungs, folder, threads, options.max_drop)
         with step(f"Measuring {len(artifacts)} plan(s) on {station.id}"):
@@ -160,7 +160,11 @@ def _listed(folder: Path) -> list[str]:
 
 
 def _publish(
-    exporter: "Exporter", rungs: Sequence[Rung], folder: Path, threads: int, max_drop: float | None
+    exporter: "Exporter",
+    rungs: Sequence[Artifact],
+    folder: Path,
+    threads: int,
+    max_drop: float | None,
 ) -> list[Artifact]:
     """An earlier run's figures go first, so that they never describe other programs."""
     names = [f"plan-{number}" for number in range(1, len(rungs) + 1)]
@@ -172,12 +176,10 @@ def _publish(
     remove_files(folder, [TRADEOFF_PAGE, TRADEOFF])
     for name in surplus:
         remove_artifact(folder / name)
-    artifacts = []
-    for name, (recipe, found) in zip(names, rungs, strict=True):
-        kept = recipe.tuned_for(exporter.options, exporter.target.name, threads)
-        place = folder / name
-        artifacts.append(exporter.publish(found, kept, place, among_others=True, accepted=max_drop))
-    return artifacts
+    return [
+        exporter.publish(found, folder / name, threads, among_others=True, accepted=max_drop)
+        for name, found in zip(names, rungs, strict=True)
+    ]
 
 
 def _measure(

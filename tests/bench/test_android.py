@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import deploykit
-from deploykit.devices.direct import DirectDevice
+from deploykit.devices.adb.direct import DirectDevice
 from deploykit.workflows.tuning import api as tuning
 from tests.support.android import BATTERY, CPUS, THERMAL, ZONES, doubts
 from tests.support.commands import assert_exits, invoke

@@ -3,8 +3,8 @@
 import pytest
 
 from deploykit.bench.throttling import Throttling
-from deploykit.devices.conditions import QUESTIONS, parse_state, parse_thermal
-from deploykit.devices.sensors import CPUS, ZONES, find_sensors
+from deploykit.devices.sensing.conditions import QUESTIONS, parse_state, parse_thermal
+from deploykit.devices.sensing.sensors import CPUS, ZONES, find_sensors
 from tests.support.android import BATTERY, POWER
 
 

@@ -9,8 +9,9 @@ from google.protobuf import text_format
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TraceConfig
 
 from deploykit.bench.energy import BURSTS, estimate
-from deploykit.devices.conditions import read_state
-from deploykit.devices.power import (
+from deploykit.devices.runner.protocol import Burst
+from deploykit.devices.sensing.conditions import read_state
+from deploykit.devices.sensing.power import (
     BATTERY_FILES,
     Meter,
     NoEnergyError,
@@ -18,8 +19,7 @@ from deploykit.devices.power import (
     find_meter,
     rail_consumption,
 )
-from deploykit.devices.power_trace import PowerTrace, parse_trace
-from deploykit.devices.runner.protocol import Burst
+from deploykit.devices.sensing.power_trace import PowerTrace, parse_trace
 from tests.support.android import BATTERY
 from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.runs import bench as bench_on_host

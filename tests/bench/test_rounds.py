@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deploykit.bench import rounds, statistics
+from deploykit.bench import rounds
+from deploykit.bench.judging import statistics
 from deploykit.devices.runner.protocol import Job
 
 AUTOMATIC = {"warmup": None, "iterations": 2000, "time_limit_s": 0.4}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from deploykit.bench import statistics
+from deploykit.bench.judging import statistics
 from deploykit.formats.results import Verdict
 
 

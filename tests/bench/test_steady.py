@@ -8,11 +8,11 @@ import deploykit
 from deploykit.bench.samples import read_samples
 from deploykit.bench.throttling import calibration_core
 from deploykit.devices.changes import Changes, restore_settings
-from deploykit.devices.facts import Facts, probe
 from deploykit.devices.preparation import prepared
+from deploykit.devices.probing.facts import Facts, probe
 from deploykit.devices.runner.protocol import CoreTicks
-from deploykit.devices.sensors import cpufreq_file
-from deploykit.formats.target import Cluster
+from deploykit.devices.sensing.sensors import cpufreq_file
+from deploykit.formats.config.target import Cluster
 from tests.support.android import CPUS, NO_FIXED_MODE, POWER, SETTINGS, doubts
 from tests.support.commands import assert_exits
 from tests.support.runs import bench as bench_on_host

@@ -7,7 +7,7 @@ import pytest
 from deploykit.bench.samples import RawSamples, Round, ThermalReading
 from deploykit.bench.sustained import summarize
 from deploykit.devices.runner.protocol import Measurement
-from deploykit.devices.sensors import limit_sensor
+from deploykit.devices.sensing.sensors import limit_sensor
 from deploykit.formats.results import Conditions
 from tests.support.android import THERMAL
 from tests.support.commands import assert_exits, invoke, rows_of
@@ -120,12 +120,3 @@ def test_resume_measures_a_row_again_if_it_lacks_the_sustained_run(tiny, tmp_pat
     assert row["sustained"]["duration_s"] >= 1
     assert_exits(bench_on_host(tmp_path, tiny, "--resume", "--sustain", "1"), 0)
     assert rows_of(tmp_path) == [row]
-
-
-def test_a_runner_of_release_0_1_still_measures_and_says_what_it_lacks(tiny, tmp_path, after_runs):
-    new = ("bursts", "boot_origin_ns", "suspended_ns", "android_spin", "calibration_after_ns")
-    after_runs(
-        lambda _, done: Measurement(**{key: it for key, it in done if key not in new}),
-    )
-    result = bench_on_host(tmp_path, tiny, "--threads", "2", "--sustain", "1")
-    assert_exits(result, 0, "the runner is from release 0.1", "do not spin as an app's do")

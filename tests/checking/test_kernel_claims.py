@@ -12,8 +12,8 @@ from deploykit.devices.emulator.process import Emulator
 from deploykit.devices.emulator.trace import NS_PER_CYCLE
 from deploykit.devices.runner.protocol import Job
 from deploykit.exporting.api import open_exporter
+from deploykit.formats.config.source import ModelSource
 from deploykit.formats.recipe import Recipe
-from deploykit.formats.source import ModelSource
 from tests.support.models import write_model
 
 MODEL = """

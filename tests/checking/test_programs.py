@@ -59,7 +59,7 @@ def test_methods_kernels_and_slow_patterns_are_read_from_the_file(program):
         "warning",
         "forward.0.convolution1",
     )
-    assert {"DK103", "DK116", "DK202", "DK205"} <= {found.code for found in report.findings}
+    assert {"DK103", "DK202", "DK204", "DK205"} <= {found.code for found in report.findings}
 
 
 def test_the_command_needs_no_torch_and_filters_as_for_a_model(program):
@@ -72,6 +72,7 @@ def test_the_command_needs_no_torch_and_filters_as_for_a_model(program):
     ignoring = invoke("check", program, "--ignore", "forward", "--format", "json")
     assert {found["module"] for found in json.loads(ignoring.stdout)["findings"]} == {""}
     assert_exits(invoke("check", program, "--select", "backward"), 2, "matches no module")
+    assert_exits(invoke("check", program, "--select", "DK110"), 2, "Check the model file")
 
 
 def test_a_program_without_partitions(tmp_path):
@@ -81,7 +82,10 @@ def test_a_program_without_partitions(tmp_path):
     (tmp_path / "plain.pte").write_bytes(to_edge(traced).to_executorch().buffer)
     report = deploykit.check(tmp_path / "plain.pte")
     assert (report.partitions, report.methods[0].inputs[0].dtype) == (0, "bfloat16")
-    assert [(found.code, found.severity) for found in report.findings] == [("DK202", "warning")]
+    assert [(found.code, found.severity) for found in report.findings] == [
+        ("DK202", "warning"),
+        ("DK209", "note"),
+    ]
 
 
 def test_an_artifact_names_its_modules_and_is_judged_for_the_target(artifact):
@@ -115,7 +119,7 @@ def test_push_and_bench_gives_the_same_findings_beside_the_profile(program, tmp_
     assert_exits(invoke("push-and-bench", program, *quick), 0, "depthwise kernel 7x7")
     run = deploykit.load_run(tmp_path / "run")
     samples = read_samples(run, run.rows[0])
-    checked = deploykit.check(program, target="host").findings
+    checked = deploykit.check(program, target="host", method="forward").findings
     assert [(found.code, found.module) for found in samples.findings] == [
         (found.code, found.module) for found in checked
     ]

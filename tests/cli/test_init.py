@@ -13,6 +13,11 @@ def test_the_starting_files_run_as_they_are(phone, tmp_path, monkeypatch):
     (row,) = rows_of(tmp_path / "new/run")
     assert [check["passed"] for check in row["budgets"]] == [True, True]
     assert "agreement" in row["metrics"]
+    assert (tmp_path / "new/recipes/model-arm64-dotprod-xnnpack.json").is_file()
+    assert_exits(
+        invoke("push-and-bench", "--no-profile", "--no-estimate", "-o", "run2"), 0, "Replaying"
+    )
+    assert rows_of(tmp_path / "new/run2")[0]["instructions"] == row["instructions"]
     workflow = yaml.safe_load((tmp_path / "new/.github/workflows/on-device.yml").read_text())
     install = workflow["jobs"]["measure"]["steps"][0]["run"]
     assert all(f"{name}=={version}" in install for name, version in RECOMMENDED.items())

@@ -163,13 +163,13 @@ def test_a_killed_export_never_leaves_a_new_input_beside_an_old_output(tmp_path)
         new = deploykit.export(model, folder, options=deploykit.ExportOptions(model_args={"by": 2}))
     assert old.manifest.sha256 == new.manifest.sha256
     written = (new.manifest, new.program.read_bytes(), new.sample_inputs(), new.reference_outputs())
-    loaded = set()
+    recipe, loaded = new.recipe(), set()
     for _ in each_kill(folder, states):
         with suppress(BadInputError):
             left = deploykit.load_artifact(folder)
             assert np.array_equal(left.sample_inputs(), left.reference_outputs())
             loaded.add(left.sample_inputs()[0].max())
-        write_artifact(folder, *written)
+        write_artifact(folder, *written, recipe)
         assert contents(folder) == states[-1]
     assert loaded == {1, 2}
 

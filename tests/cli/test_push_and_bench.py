@@ -8,10 +8,10 @@ import pytest
 import deploykit
 from deploykit.bench.session import Session
 from deploykit.bench.subject import load_subject
-from deploykit.devices.direct import DirectDevice
-from deploykit.devices.facts import probe
+from deploykit.devices.probing.facts import probe
 from deploykit.devices.virtual.machine import free_port
 from tests.support.commands import assert_exits, invoke, rows_of, spawn
+from tests.support.faults import NarrowDevice
 from tests.support.models import write_model
 
 
@@ -52,7 +52,7 @@ def test_a_model_goes_to_the_phone_beside_the_stock_export(conv_net, phone, tmp_
 
 
 def test_both_adb_routes_count_alike_and_push_nothing_twice(artifact, phone, adb, tmp_path):
-    with DirectDevice("127.0.0.1", phone.port, send_buffer_bytes=64 * 1024) as device:
+    with NarrowDevice("127.0.0.1", phone.port) as device:
         device.shell(f"rm -rf {device.root}.kept; mv {device.root} {device.root}.kept", check=False)
         session = Session(device, probe(device), deploykit.load_target(), deploykit.BenchOptions())
         with session.turn():

@@ -1,10 +1,11 @@
-"""Lists what a program may rely on, one fact a line. Run it to record a release."""
+"""Lists the interface, one fact a line. Run it to record the part that the manual shows."""
 
 import dataclasses
 import enum
 import inspect
+import re
+from pathlib import Path
 from types import FunctionType
-from typing import get_args
 
 import click
 from pydantic import BaseModel
@@ -13,19 +14,8 @@ import deploykit
 from deploykit.cli.main import main
 from deploykit.formats.catalog import explanations
 
-# Members that only deploykit's own modules use.
-INTERNAL = {
-    *(f"VirtualPhone has {it}" for it in ("token", "pid", "connect", "toolset")),
-    *(f"Bundle has {it}" for it in ("files", "command", "require_support")),
-    *(f"Bundle has {it}" for it in ("require_format", "require_job")),
-    *(f"ExportOptions has {it}" for it in ("over", "changed")),
-    "BenchOptions has settings",
-    *(f"Recipe has {it}" for it in ("but", "is_complete", "is_in", "to_json")),
-    "Artifact has workload_arrays",
-    "Budgets has over",
-    "Manifest has to_json",
-    "Row has is_same_case",
-}
+# The manual's example reads these results, though it never writes their names.
+RESULTS = {"Artifact", "CheckReport", "Finding", "Run", "Row", "Status", "ExitCode"}
 
 
 def facts():
@@ -52,7 +42,7 @@ def _class(name, kind):
     if issubclass(kind, Exception):
         yield f"{name} exits with {kind.exit_code:d}"
     elif issubclass(kind, BaseModel):
-        yield from _fields(name, kind)
+        yield from (f"{name} has {key}" for key in kind.model_fields)
     elif name.endswith("Options"):
         yield from _function(name, kind)
     else:
@@ -60,15 +50,6 @@ def _class(name, kind):
     for key, value in vars(kind).items():
         if isinstance(value, property | FunctionType) and not key.startswith("_"):
             yield f"{name} has {key}"
-
-
-def _fields(name, annotation):
-    if inspect.isclass(annotation) and issubclass(annotation, BaseModel):
-        for key, field in annotation.model_fields.items():
-            yield f"{name} has {key}"
-            yield from _fields(f"{name}.{key}", field.annotation)
-    for part in get_args(annotation):
-        yield from _fields(name, part)
 
 
 def _command(name, command):
@@ -82,5 +63,18 @@ def _command(name, command):
         yield from _command(f"{name} {word}", below)
 
 
+def shown(all_facts, checkout):
+    """Keeps the command line, and the Python names that the manual sets as code."""
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    code = re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text() for page in pages))
+    words = set(re.findall(r"\w+", " ".join(code)))
+    for fact in all_facts:
+        name, verb, member = re.match(r"(\S+) (\S+) (\S+)", fact).groups()
+        owner = name.partition(".")[0] if verb == "is" else name
+        is_named = (verb != "has" or member in words) if owner in RESULTS else owner in words
+        if fact.startswith(("`", "rule ", "target ")) or (is_named and member[0] != "_"):
+            yield fact
+
+
 if __name__ == "__main__":
-    print("\n".join(sorted(set(facts()) - INTERNAL)))
+    print("\n".join(sorted(shown(set(facts()), Path(__file__).parents[2]))))

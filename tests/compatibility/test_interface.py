@@ -1,11 +1,10 @@
 from pathlib import Path
 
-import pytest
-
 from tests.compatibility.interface import facts
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_all_that_a_release_offered_is_still_there(release):
-    released = Path(__file__).with_name(f"interface-{release}.txt").read_text().splitlines()
-    assert sorted(set(released) - set(facts())) == []
+def test_all_that_the_manual_of_a_release_showed_is_still_there():
+    records = Path(__file__).parent.glob("interface-*.txt")
+    promised = {fact for record in records for fact in record.read_text().splitlines()}
+    assert promised
+    assert sorted(promised - set(facts())) == []

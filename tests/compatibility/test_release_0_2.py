@@ -7,7 +7,7 @@ import pytest
 
 import deploykit
 from deploykit.bench.samples import read_samples
-from deploykit.formats.project import find_project
+from deploykit.formats.config.project import find_project
 from deploykit.formats.results import Results
 from deploykit.formats.tradeoff import TradeoffRecord
 from deploykit.support.documents import read_document

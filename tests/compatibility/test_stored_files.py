@@ -19,7 +19,7 @@ from executorch.exir import to_edge_transform_and_lower
 import deploykit
 from deploykit.bench.samples import read_samples
 from deploykit.devices.runner.bundle import read_bundle
-from deploykit.formats.project import find_project
+from deploykit.formats.config.project import find_project
 from deploykit.formats.results import Results
 from deploykit.reports.api import REPORTS
 from deploykit.support.documents import read_document
@@ -112,6 +112,18 @@ def test_a_program_that_the_release_wrote_still_runs_on_the_phone(phone, tmp_pat
     assert_exits(invoke("push-and-bench", WHOLE / "artifact", *where), 0)
     (row,) = deploykit.load_run(tmp_path).rows
     assert (row.precision, row.sqnr_db > 25, row.instructions > 0) == ("int8", True, True)
+
+
+def test_its_runner_is_refused_with_the_advice_to_build_it_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path))
+    own = tmp_path / "own-runners" / "arm64-v8a-xnnpack"
+    own.mkdir(parents=True)
+    shutil.copy(WHOLE.with_name("bundle.json"), own)
+    packed = shutil.make_archive(str(tmp_path / "runner"), "zip", own)
+    assert_exits(invoke("runner", "build"), 3, "Build it again", "runner forget --abi arm64-v8a")
+    assert_exits(invoke("runner", "forget"), 0, "The standard runner is used again")
+    assert_exits(invoke("runner", "import", packed), 3, "Build it again")
+    assert not own.exists()
 
 
 def test_a_run_of_format_1_learns_its_shapes_from_the_inputs_that_it_kept():

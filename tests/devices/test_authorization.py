@@ -13,9 +13,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, utils
 
-from deploykit.devices import direct
+from deploykit.devices.adb import direct
+from deploykit.devices.adb.keys import load_keys
 from deploykit.devices.discovery import open_device
-from deploykit.devices.keys import load_keys
 from deploykit.support.errors import DeviceError
 
 HEADER = struct.Struct("<4s5I")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import deploykit
-from deploykit.devices import turns, upload
+from deploykit.devices import store, turns
 from deploykit.devices.base import DisconnectedError
 from deploykit.devices.discovery import open_device
 from deploykit.devices.runner import supervisor
@@ -28,7 +28,7 @@ PIECE = 500_000
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, runner):
     runner.store.put(runner.bundle.files(), "the runner")
-    monkeypatch.setattr(upload, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(store, "PIECE_BYTES", PIECE)
 
 
 @pytest.fixture

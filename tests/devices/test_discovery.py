@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import deploykit
+from deploykit.devices.adb.server import ServerDevice
 from deploykit.devices.discovery import default_device, open_device
-from deploykit.devices.facts import parse_facts, split_answers
-from deploykit.devices.server import ServerDevice
+from deploykit.devices.probing.facts import parse_facts, split_answers
 from deploykit.devices.virtual.machine import free_port, kept_phones, virtual_phone
 from deploykit.support.errors import BadInputError, DeviceError
 from tests.support.commands import invoke

@@ -3,8 +3,8 @@
 import pytest
 
 import deploykit
-from deploykit.devices.facts import generic_target, parse_facts, split_answers
-from deploykit.devices.sensors import CPUS
+from deploykit.devices.probing.facts import generic_target, parse_facts, split_answers
+from deploykit.devices.sensing.sensors import CPUS
 
 A53, A57, A55, A76 = (0x41, 0xD03, 0), (0x41, 0xD07, 1), (0x41, 0xD05, 1), (0x41, 0xD0B, 3)
 EARLY_A55, EXYNOS_M3, UNHEARD_OF = (0x41, 0xD05, 0), (0x53, 0x002, 1), (0x41, 0xFFF, 0)

@@ -8,7 +8,6 @@ import pytest
 
 import deploykit
 from deploykit.devices.runner.crashes import relevant_lines
-from deploykit.devices.runner.isa import executed_features
 from deploykit.devices.runner.remote import RemoteRunner
 from tests.support.commands import assert_exits, invoke, rows_of
 from tests.support.faults import LEISURELY, ONCE, runner_pid, wait_until
@@ -61,7 +60,7 @@ def test_the_runner_finds_which_instructions_execute(abi, phone, old_phone):
     for machine, expected in ((phone, ("dotprod", "fp16")), (old_phone, ())):
         with machine.connect() as device:
             runner = RemoteRunner(device, deploykit.build_runner(abi))
-            assert executed_features(runner) == {0: expected}
+            assert runner.executed_features() == {0: expected}
 
 
 def test_a_listed_feature_that_traps_is_left_out_of_the_target(android, tmp_path):

@@ -7,12 +7,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from deploykit.devices.direct import DirectDevice
-from deploykit.devices.facts import probe
+from deploykit.devices.adb.server import AdbServer, ServerDevice
 from deploykit.devices.host import HostDevice
-from deploykit.devices.server import AdbServer, ServerDevice
+from deploykit.devices.probing.facts import probe
 from deploykit.devices.store import Store
 from deploykit.support.errors import DeviceError, DeviceTimeoutError
+from tests.support.faults import NarrowDevice
 
 
 @pytest.fixture(params=["direct", "server", "host", "android-6"])
@@ -24,7 +24,7 @@ def device(request):
     else:
         phone = request.getfixturevalue("phone")
         if request.param == "direct":
-            opened = DirectDevice("127.0.0.1", phone.port, send_buffer_bytes=64 * 1024)
+            opened = NarrowDevice("127.0.0.1", phone.port)
         else:
             request.getfixturevalue("adb")("connect", phone.address)
             opened = ServerDevice(AdbServer.from_environment(), phone.address)

@@ -76,28 +76,11 @@ def test_without_torch_it_needs_an_artifact(old_phone, tiny, monkeypatch):
     assert_exits(result, 0, "ok known result", "ok instructions", "no latency it is emulated")
 
 
-@pytest.mark.parametrize(
-    ("said", "exit_code", "phrases"),
-    [
-        (
-            "usage: runner JOB.json RESULT.msgpack",
-            0,
-            ("ok known result", "no cache misses this runner is from"),
-        ),
-        ("sh: ./runner: Permission denied", 3, ("FAIL start", "Permission denied", "ok push")),
-    ],
-)
-def test_an_old_runner_is_a_limit_and_a_dead_one_a_failure(
-    said, exit_code, phrases, phone, tiny, monkeypatch
-):
-    real = bundle.Bundle.command
-
-    def command(self, folder, *arguments):
-        tests_features = arguments == ("--features",)
-        return f"echo '{said}'; exit 2" if tests_features else real(self, folder, *arguments)
-
-    monkeypatch.setattr(bundle.Bundle, "command", command)
-    assert_exits(invoke("doctor", "--device", "virtual", "--artifact", tiny), exit_code, *phrases)
+def test_a_runner_that_does_not_start_is_a_failure(phone, tiny, monkeypatch):
+    denied = "echo 'sh: ./runner: Permission denied'; exit 2"
+    monkeypatch.setattr(bundle.Bundle, "command", lambda *_: denied)
+    result = invoke("doctor", "--device", "virtual", "--artifact", tiny)
+    assert_exits(result, 3, "FAIL start", "Permission denied", "ok push")
 
 
 def test_an_x86_emulator_still_gets_its_file(android, tmp_path):

@@ -8,7 +8,7 @@ import deploykit
 from deploykit.devices.emulator.cores import CORES
 from deploykit.devices.emulator.estimate import core_of, count_call
 from deploykit.devices.emulator.process import Emulator
-from deploykit.devices.facts import probe
+from deploykit.devices.probing.facts import probe
 from deploykit.devices.runner.protocol import Job
 from deploykit.devices.runner.remote import RemoteRunner
 from deploykit.devices.virtual.machine import virtual_phone

@@ -2,12 +2,13 @@
 
 import pytest
 
-from deploykit.backends.xnnpack.implementation import Xnnpack
 from deploykit.exporting.api import open_exporter
-from deploykit.formats.options import ExportOptions
+from deploykit.exporting.search.trials import Budget
+from deploykit.exporting.trial import Trials
+from deploykit.formats.config.options import ExportOptions
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import load_target
 from deploykit.formats.recipe import Recipe
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import load_target
 from tests.support.user_models import USER_MODELS
 
 # These bring their own formats, or are refused.
@@ -21,16 +22,22 @@ class PlannedError(BaseException):
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_auto_is_never_estimated_above_a_fixed_precision(path, monkeypatch):
-    plan_search, costs = Xnnpack.plan_search, {}
+    costs = {}
 
-    def stop_at_the_plan(*args):
-        raise PlannedError(plan_search(*args)(1.0).cost)
+    def stop_at_the_plan(trials, plans, *_, **__):
+        (plan,) = plans.values()
+        planner, formats = plan.summarize.args[1], plan.summarize.args[0]
+        # Its cost includes the penalties that keep a named precision even where that is slower.
+        raise PlannedError(plan.cost - sum(planner._penalties[key] for key in formats.items()))
 
-    monkeypatch.setattr(Xnnpack, "plan_search", stop_at_the_plan)
+    monkeypatch.setattr(Trials, "run", stop_at_the_plan)
     options = ExportOptions(cache=False)
     with open_exporter(ModelSource.parse(path), load_target("arm64-dotprod"), options) as exporter:
         for precision in ("auto", "int8", "int8-dynamic", "fp16"):
             with pytest.raises(PlannedError) as planned:
                 exporter.candidate(Recipe(precision=precision))
             costs[precision] = planned.value.args[0]
-    assert costs["auto"] == pytest.approx(min(costs.values()), rel=1e-6), costs
+    # The search gives up a gain below its tolerance, and pays as much again for a safer plan.
+    assert costs["auto"] <= min(costs.values()) * (1 + Budget.tolerance) / (1 - Budget.tolerance), (
+        costs
+    )

@@ -15,8 +15,8 @@ from torchao.utils import unwrap_tensor_subclass
 import deploykit
 from deploykit.backends.xnnpack.implementation import Xnnpack
 from deploykit.exporting.exporter import Exporter
+from deploykit.formats.config.source import ModelSource
 from deploykit.formats.recipe import Recipe
-from deploykit.formats.source import ModelSource
 from deploykit.frontend.capture import capture
 from deploykit.frontend.loading import load_model, model_of
 from deploykit.graph.quantized import QuantizedWeight

@@ -1,26 +1,26 @@
-import json
-
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 
 from deploykit import BadInputError, ExportOptions, Recipe, load_target
-from deploykit.backends.xnnpack.balance import balance
-from deploykit.backends.xnnpack.centring import accept_offers, centre_norms, find_offers
-from deploykit.backends.xnnpack.compensate import compensated_layers
-from deploykit.backends.xnnpack.cost import Cpu
-from deploykit.backends.xnnpack.head_bases import rebase_heads
 from deploykit.backends.xnnpack.implementation import Xnnpack
-from deploykit.backends.xnnpack.importance import IMPORTANCE, note_importance
-from deploykit.backends.xnnpack.moments import Moments
-from deploykit.backends.xnnpack.quantize import weight_scales
-from deploykit.backends.xnnpack.rounding import round_with_feedback
+from deploykit.backends.xnnpack.kernels.cost import Cpu
 from deploykit.formats.number_format import AllowedFormats
 from deploykit.formats.recipe import as_tuned
 from deploykit.frontend.capture import capture
 from deploykit.frontend.loading import model_of
 from deploykit.graph.linear_maps import LinearMap
+from deploykit.quantization.importance import IMPORTANCE, importance, note_importance
+from deploykit.quantization.int8 import weight_scales
+from deploykit.quantization.moments import Moments
+from deploykit.quantization.passes import Passes
+from deploykit.quantization.rounding.gptq import round_with_feedback
+from deploykit.quantization.rounding.int8 import compensated_layers
+from deploykit.quantization.transforms.bases import Equalized, rebased
+from deploykit.quantization.transforms.cross_layer import balance
+from deploykit.quantization.transforms.head_bases import rebase_heads
+from deploykit.quantization.transforms.smoothing import best_offers, centre_norms, find_offers
 from deploykit.rules.rulebook.rewrite import rewrite
 from deploykit.rules.rulebook.rule import rules_of
 from deploykit.support.accuracy import sqnr_db
@@ -166,11 +166,13 @@ def test_every_change_of_basis_keeps_what_a_transformer_computes(batch, masked, 
     heads = rebase_heads(graph, samples)
     assert set(heads.layers) == {"query", "key", "value", "out"}
     note_importance(heads.module, samples)
-    centred = centre_norms(heads.module, samples)
+    centred = centre_norms(heads.module, samples, compensated=True)
     assert set(centred.layers) == {"query", "key", "value"}
-    offers = find_offers(centred.module, samples, Cpu.of(load_target()))
-    assert not accept_offers(centred.module, offers, {}).layers
-    paid = accept_offers(centred.module, offers, dict.fromkeys(offers, 1e12))
+    offers = find_offers(
+        centred.module, samples, Cpu.of(load_target()).change_of_basis, compensated=True
+    )
+    assert not best_offers(offers, {})
+    paid = rebased(centred.module, best_offers(offers, dict.fromkeys(offers, 1e12)))
     assert "last" in paid.layers
     unseen = (torch.randn(batch, 40 if dynamic else 24, WIDTH),)
     assert agreement_db(module, paid.module, unseen) > 90
@@ -188,16 +190,29 @@ def test_a_token_that_the_output_ignores_counts_for_little():
     assert weights[0] > 50 * weights[1:].max()
 
 
-def test_high_effort_keeps_layers_in_int8_that_the_default_gives_up(tmp_path):
+def test_the_passes_that_cost_no_time_keep_layers_in_int8_by_default(tmp_path, monkeypatch):
     module, samples = Residual(), smooth_images(17, 8)
-    options = {"samples": samples[1:], "precision": "int8", "min_sqnr": 32}
-    default, high = (
-        export_module(module, samples[0], tmp_path / effort, effort=effort, **options).manifest
-        for effort in ("default", "high")
+    options = {"samples": samples[1:], "precision": "int8", "min_sqnr": 31, "cache": False}
+    kept = export_module(module, samples[0], tmp_path, **options)
+    assert kept.manifest.layer_precisions == {"int8": 1.0}
+    assert kept.manifest.verification.sqnr_db >= 31
+    assert kept.recipe().plan.methods["forward"].passes == ("equalization", "gptq")
+    monkeypatch.setattr(Passes, "apply", lambda _, graph: Equalized(graph))
+    assert (
+        "fp32" in export_module(module, samples[0], tmp_path, **options).manifest.layer_precisions
     )
-    assert "fp32" in default.layer_precisions
-    assert high.layer_precisions == {"int8": 1.0}
-    assert high.verification.sqnr_db >= 32
+
+
+def test_a_sample_beyond_those_with_an_importance_counts_evenly():
+    graph = rewritten(nn.Linear(16, 16), example := (torch.randn(1, 8, 16),))
+    note_importance(graph, [example])
+    assert [importance(graph.graph.nodes, sample) is None for sample in (0, 1)] == [False, True]
+
+
+def test_only_high_effort_rounds_a_model_with_wide_layers():
+    graph = rewritten(nn.Linear(6000, 2), (torch.randn(1, 6000),))
+    default, high = (Passes.worth_trying(graph, list, is_thorough=it) for it in (False, True))
+    assert (default.compensates, high.compensates) == (False, True)
 
 
 def test_high_effort_mixes_formats_where_int8_cannot_reach_the_floor(tmp_path):
@@ -216,20 +231,16 @@ def test_high_effort_gives_up_only_what_a_collapsing_token_needs(tmp_path):
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
     manifest = export_module(layer, example, tmp_path, **options).manifest
     assert manifest.layer_precisions == {"int8-dynamic": 1.0}
-    assert "collapsed" in manifest.cheaper_plan_problem
+    assert " [:, 0] of output" in manifest.cheaper_plan_problem
 
 
 def test_a_recipe_records_high_effort_and_replays_the_same_program(tmp_path):
-    assert "effort" not in json.loads(Recipe().tuned_for(ExportOptions(), "host", 1).to_json())
-    recipe = Recipe(precision="int8").tuned_for(ExportOptions(effort="high"), "host", 1)
-    (tmp_path / "recipe.json").write_text(recipe.to_json())
-    replayed = as_tuned(ExportOptions(recipe=tmp_path, cache=False)).given
-    module, samples = nn.Conv2d(8, 8, 3), smooth_images(5, 8)
-    first, second = (
-        export_module(module, samples[0], tmp_path / name, samples=samples, **options).manifest
-        for name, options in (("a", {"effort": "high", "precision": "int8"}), ("b", replayed))
-    )
-    assert first.sha256 == second.sha256
+    module, samples = Residual(), smooth_images(9, 8)
+    options = {"effort": "high", "precision": "int8", "min_sqnr": 31}
+    first = export_module(module, samples[0], tmp_path / "a", samples=samples, **options)
+    replayed = as_tuned(ExportOptions(recipe=first.folder)).given
+    second = export_module(module, samples[0], tmp_path / "b", samples=samples, **replayed)
+    assert (replayed["effort"], second.manifest.sha256) == ("high", first.manifest.sha256)
 
 
 def test_an_unknown_effort_is_refused():

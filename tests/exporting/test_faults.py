@@ -6,7 +6,9 @@ from torch import nn
 
 import deploykit
 from deploykit.backends.runtime import HostRuntime
-from deploykit.backends.xnnpack import implementation, partitioner
+from deploykit.backends.xnnpack import implementation
+from deploykit.backends.xnnpack.lowering import partitioner
+from deploykit.backends.xnnpack.planning import space
 from tests.support.commands import assert_exits, invoke
 from tests.support.models import export_module, write_model
 
@@ -22,8 +24,8 @@ def calibration():
 @pytest.mark.parametrize(
     ("owner", "name", "flags"),
     [
-        (implementation, "limit_table_fusion", ()),
-        (implementation, "legalize", ()),
+        (space, "limit_table_fusion", ()),
+        (space, "legalize", ()),
         (partitioner, "stages_of", ()),  # ExecuTorch calls the code that uses this.
         ("deploykit.backends.xnnpack.stock", "program_of", ("--with-stock",)),
         ("deploykit.frontend.capture", "_with_plain_targets", ()),
@@ -41,18 +43,19 @@ def test_a_bug_of_ours_is_reported_as_one(owner, name, flags, tmp_path, monkeypa
 
 @pytest.mark.falls_back
 def test_a_fault_of_the_backend_gets_a_plainer_plan(tmp_path, monkeypatch):
-    seen, plan_search = [], implementation.Xnnpack.plan_search
-    lower = implementation.lower
+    seen, plan_space = [], implementation.Xnnpack.plan_space
+    lower = implementation.lower_methods
 
     def noting(self, graph, formats, judge):
         seen.append(formats.formats)
-        return plan_search(self, graph, formats, judge)
+        return plan_space(self, graph, formats, judge)
 
-    def fails_at_first(graph, example, *rest):
-        return lower(graph, example if len(seen) > 1 else (torch.randn(3),), *rest)
+    def fails_at_first(methods, *rest, **keywords):
+        wrong = {"forward": (methods["forward"][0], (torch.randn(3),), None)}
+        return lower(methods if len(seen) > 1 else wrong, *rest, **keywords)
 
-    monkeypatch.setattr(implementation.Xnnpack, "plan_search", noting)
-    monkeypatch.setattr(implementation, "lower", fails_at_first)
+    monkeypatch.setattr(implementation.Xnnpack, "plan_space", noting)
+    monkeypatch.setattr(implementation, "lower_methods", fails_at_first)
     (tmp_path / "recipe.json").write_text('{"avoid": ["int8"]}')
     layer, example = nn.Linear(64, 64), (torch.randn(64, 64),)
     manifest = export_module(layer, example, tmp_path / "out", recipe=tmp_path).manifest

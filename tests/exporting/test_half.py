@@ -1,6 +1,6 @@
 import torch
 
-from deploykit.backends.xnnpack.half_sums import summation_error
+from deploykit.backends.xnnpack.planning.half_sums import summation_error
 from deploykit.devices.runner.protocol import Job
 from deploykit.support.accuracy import worst_sqnr_db
 from tests.support.models import Function, export_module

@@ -9,10 +9,10 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 import deploykit
-from deploykit.backends.xnnpack.sensitivity import _directions
-from deploykit.frontend.parts import small_parts
+from deploykit.backends.xnnpack.planning.sensitivity import _directions
 from deploykit.support.accuracy import sqnr_db
 from deploykit.support.selections import aligned
+from deploykit.verification.parts import small_parts
 from tests.support.models import Function, export_module, like
 from tests.support.runs import bench
 from tests.support.user_models import exported, unseen_calls, unseen_sqnr_db
@@ -26,7 +26,8 @@ RANDOM = np.random.default_rng(0)
 def test_it_is_int8_and_right_on_what_an_app_passes_later(name):
     shares = exported(name).manifest.layer_precisions
     # An average over all frames so far never settles, so the layer after it has no fixed range.
-    dynamic = shares.get("int8-dynamic", 0) if name == "running_mean_stream" else 0
+    # For the one row of a decoding step, dynamic int8 is as fast as static.
+    dynamic = 0 if name == "box_and_score_one_head" else shares.get("int8-dynamic", 0)
     assert shares["int8"] + dynamic > 0.9
     assert unseen_sqnr_db(name) >= 21
 
@@ -150,7 +151,8 @@ def test_an_undecided_sample_costs_only_the_layer_that_it_needs_in_float(tmp_pat
     assert manifest.layer_precisions["int8"] == pytest.approx(0.8)
     assert [region.module for region in manifest.float_regions] == ["tie_breaker"]
     assert " 0% " not in manifest.float_regions[0].reason
-    said = re.search(r"in call 5 .* are (\d+) times smaller", manifest.cheaper_plan_problem)
+    said = re.search(r"for sample 18 .* are (\d+) times smaller", manifest.cheaper_plan_problem)
+    assert 'add to the model file: OUTPUT_KINDS = "logits"' in manifest.cheaper_plan_problem
     with torch.no_grad():
         ratio = model(*samples[1]).norm() / model(*undecided).norm()
     assert int(said[1]) == pytest.approx(ratio.item(), rel=0.2)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import deploykit
-from deploykit.backends.xnnpack.kernel_costs import KernelCosts, product_work
+from deploykit.backends.xnnpack.kernels.kernel_costs import KernelCosts, product_work
 from deploykit.formats.number_format import NumberFormat
 
 

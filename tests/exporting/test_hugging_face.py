@@ -87,6 +87,12 @@ def test_the_cache_is_written_in_place_by_stock_ops(language_model):
     assert language_model.manifest.layer_precisions == {"int4": 1.0}
 
 
+def test_a_language_model_is_held_to_a_floor_on_its_kl_divergence(language_model):
+    (evidence,) = language_model.manifest.verification.evidence
+    assert (evidence.output, evidence.kind, evidence.floor) == ("forward.output", "logits", 0.05)
+    assert (evidence.samples, 0 < evidence.value < 0.05) == (16, True)
+
+
 def test_the_program_follows_the_eager_model_to_the_end_of_its_context(language_model):
     tokens = torch.randint(258, (1, 48), generator=torch.Generator().manual_seed(1))
     with deploykit.open_artifact(language_model) as run, torch.no_grad():

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import deploykit
-from deploykit.backends.xnnpack import int4
-from deploykit.backends.xnnpack.moments import Moments
 from deploykit.graph.linear_maps import LinearMap
+from deploykit.quantization.moments import Moments
+from deploykit.quantization.rounding import int4
 from deploykit.support.accuracy import sqnr_db
 from tests.support.models import export_module
 

@@ -1,13 +1,12 @@
 """Several methods in one artifact, with the weights and the state that they share."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
 
 import deploykit
 from deploykit import BadInputError, ExportOptions, VerificationError
+from deploykit.backends.xnnpack.lowering import patches
 from tests.support import whole_models
 
 MODELS = whole_models.__file__
@@ -126,6 +125,15 @@ def test_a_mistake_in_the_model_file_is_named(text, phrase, tmp_path):
         export_text(tmp_path, text)
 
 
+def test_a_refusal_names_the_layer_and_the_method_at_fault(tmp_path):
+    text = (
+        "def build():\n    module = Counter()\n    module.volume = nn.Conv3d(2, 2, 2)\n"
+        "    return module.eval(), {'read': Method(), 'volume': Method(torch.ones(1, 2, 3, 3, 3))}"
+    )
+    with pytest.raises(VerificationError, match=r"starts at volume \(convolution.* in volume"):
+        export_text(tmp_path, text, rewrite=False)
+
+
 def test_qnnpack_refuses_methods(tmp_path):
     with pytest.raises(BadInputError, match="only forward"):
         export_text(tmp_path, BOTH, backend="qnnpack")
@@ -169,7 +177,8 @@ def test_a_layer_that_is_used_twice_survives_the_weights_cache(example, tmp_path
 
 
 def test_a_reset_that_the_program_loses_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("deploykit.backends.xnnpack.lower.in_place_writes", nullcontext)
+    others = tuple(fix for fix in patches.FIXES if fix[1] != "_inplace_lineage")
+    monkeypatch.setattr(patches, "FIXES", others)
     options = ExportOptions(precision="fp32", cache=False, min_sqnr=60)
     with pytest.raises(VerificationError, match=r"call (8|9|10) \(read\)"):
         deploykit.export(f"{MODELS}:notebook", tmp_path, options=options)

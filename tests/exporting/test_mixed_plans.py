@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from deploykit.backends.xnnpack.planner import Planner
+from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.nodes import label
 from tests.support.models import export_module

@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from deploykit.devices.runner.protocol import Job
-from deploykit.exporting import on_arm
 from deploykit.support.errors import SetupError
+from deploykit.verification import on_arm
 from tests.support.models import Function, export_module
 
 
 @pytest.fixture
 def drifting(monkeypatch):
     """A long sum that ARM adds up badly, and a simulation that does not foresee it."""
-    for module in ("simulate", "sensitivity"):
-        name = f"deploykit.backends.xnnpack.{module}.summation_error"
+    for module in ("simulator", "sensitivity"):
+        name = f"deploykit.backends.xnnpack.planning.{module}.summation_error"
         monkeypatch.setattr(name, lambda node, values, result: torch.zeros_like(result))
     weights = [(0.3 * torch.randn(2, 8, 1500)).softmax(-1) for _ in range(3)]
     return [(each, torch.randn(2, 1, 16).repeat(1, 1500, 1)) for each in weights]
@@ -25,12 +25,12 @@ def drifting(monkeypatch):
 
 @pytest.fixture
 def arm_calls(monkeypatch):
-    jobs, run = [], on_arm.run_job
-    monkeypatch.setattr(on_arm, "run_job", lambda *given: jobs.append(given[-1]) or run(*given))
+    jobs, run = [], on_arm.run_calls
+    monkeypatch.setattr(on_arm, "run_calls", lambda *given: jobs.extend(given[3]) or run(*given))
     return jobs
 
 
-@pytest.fixture(params=["devices.emulator.process.find_tool", "exporting.on_arm.build_runner"])
+@pytest.fixture(params=["devices.emulator.process.find_tool", "verification.on_arm.build_runner"])
 def no_emulation(request, monkeypatch):
     """An x86 computer that lacks either QEMU or the means to build the runner."""
 
@@ -51,11 +51,37 @@ def on_phone(artifact, runner):
     return artifact.sqnr_db(result.arrays())
 
 
-@pytest.mark.falls_back
-def test_a_plan_that_only_arm_fails_is_not_exported(drifting, runner, tmp_path):
-    artifact = export_sum(drifting, tmp_path)
-    assert on_phone(artifact, runner) > 40
-    assert any("on ARM" in warning for warning in artifact.manifest.warnings)
+def test_only_the_layer_that_fails_on_arm_leaves_fp16(drifting, runner, tmp_path):
+    before, after = nn.Linear(16, 16), nn.Linear(16, 64)
+    model = Function(lambda weights, values: after(weights.bmm(before(values))), before, after)
+    options = {"precision": "fp16", "min_sqnr": 42, "cache": False}
+    artifact = export_module(model, drifting[0], tmp_path, samples=drifting, **options)
+    assert on_phone(artifact, runner) > 42
+    assert artifact.manifest.layer_precisions == {"fp16": 1.0}
+    (region,) = artifact.manifest.float_regions
+    assert ("bmm" in region.module, region.precision, "on ARM" in region.reason) == (
+        True,
+        "fp32",
+        True,
+    )
+    assert not artifact.manifest.warnings
+
+
+def test_blame_that_does_not_help_ends_after_two_rounds(drifting, runner, tmp_path, monkeypatch):
+    blamed = []
+
+    def an_innocent_layer(_, built):
+        ((name, plan),) = built.plans.items()
+        blamed.append(max(node for node, it in plan.precisions.items() if it == "fp16"))
+        return {name: blamed[-1:]}
+
+    monkeypatch.setattr("deploykit.exporting.pipeline.fp16_at_fault", an_innocent_layer)
+    after = nn.Sequential(*(it for _ in range(4) for it in (nn.Linear(16, 16, False), nn.ReLU())))
+    model = Function(lambda weights, values: after(weights.bmm(values)), after)
+    options = {"precision": "fp16", "min_sqnr": 42, "cache": False}
+    artifact = export_module(model, drifting[0], tmp_path, samples=drifting, **options)
+    assert len(blamed) == 2
+    assert on_phone(artifact, runner) > 90
 
 
 def test_without_emulation_auto_chooses_no_fp16(drifting, runner, no_emulation, tmp_path):
@@ -101,7 +127,7 @@ def test_near_the_floor_every_call_runs_on_arm(arm_calls, tmp_path):
     example, options = (torch.randn(16, 512),), {"precision": "fp16", "min_sqnr": 45}
     artifact = export_module(nn.Linear(512, 64), example, tmp_path, **options)
     assert list(artifact.manifest.layer_precisions) == ["fp16"]
-    assert len(arm_calls) > artifact.manifest.verification.samples
+    assert len(arm_calls) >= artifact.manifest.verification.samples > 1
 
 
 def test_a_plan_without_fp16_needs_no_emulator(arm_calls, tmp_path):

@@ -8,11 +8,11 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
 from deploykit import Recipe, load_target
 from deploykit.backends.xnnpack.description import BACKEND
-from deploykit.backends.xnnpack.flatbuffer import SCHEMA_FILE
 from deploykit.backends.xnnpack.implementation import Xnnpack
-from deploykit.backends.xnnpack.legalize import legalize
-from deploykit.backends.xnnpack.partitioner import StagedPartitioner
-from deploykit.backends.xnnpack.support import is_delegated
+from deploykit.backends.xnnpack.kernels.support import is_delegated
+from deploykit.backends.xnnpack.lowering.legalize import legalize
+from deploykit.backends.xnnpack.lowering.partitioner import StagedPartitioner
+from deploykit.backends.xnnpack.reading.flatbuffer import SCHEMA_FILE
 from deploykit.frontend.capture import capture, trace
 from deploykit.frontend.loading import model_of
 from deploykit.graph.nodes import Origin, is_float, label, op_name, origin, set_origin

@@ -1,5 +1,9 @@
-"""The shortcuts of lowering save work and change nothing."""
+"""The patches apply only to our own lowering, and the shortcuts among them change nothing."""
 
+import re
+from functools import partial
+
+import pytest
 import torch
 import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
@@ -10,11 +14,13 @@ from torch import nn
 
 from deploykit import load_target
 from deploykit.backends.xnnpack import implementation
+from deploykit.backends.xnnpack.lowering import patches
+from deploykit.backends.xnnpack.lowering.lower import lower_methods
 from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.formats.number_format import NumberFormat
-from deploykit.frontend.capture import capture
+from deploykit.frontend.capture import capture, detached_graph
 from deploykit.frontend.loading import model_of
-from tests.support.models import Function
+from tests.support.models import ROOT, Function
 
 
 def small_model():
@@ -28,16 +34,61 @@ def small_model():
     return model_of("model", module, (torch.randn(1, 3, 6, 6),))
 
 
-def test_the_program_is_the_same_after_far_fewer_retraces(monkeypatch):
+def lowered(model):
+    forward = (detached_graph(capture(model).program), model.signature.example, None)
+    return lower_methods({"forward": forward}, {}, None, shares_state=False)
+
+
+def in_force():
+    """Lists the patches whose attribute is now deploykit's, or the stand-in `list`."""
+    found = (getattr(owner, name, None) for owner, name, _ in patches.FIXES + patches.SHORTCUTS)
+    return [it for it in found if it is list or getattr(it, "__module__", "") == patches.__name__]
+
+
+@pytest.mark.parametrize("flow", ["ours", "stock int8"])
+def test_the_program_is_the_same_after_far_fewer_retraces(flow, monkeypatch):
     model, retraces, retrace = small_model(), [], ExportPass.call_submodule
     monkeypatch.setattr(
         ExportPass, "call_submodule", lambda *args: retraces.append(None) or retrace(*args)
     )
-    arguments = (model, NumberFormat.INT8, [model.signature.example])
-    quick = stock_program(*arguments)
+
+    @patches.patched()
+    def quantized(model):
+        return stock_program(model, NumberFormat.INT8, [model.signature.example])
+
+    export = lowered if flow == "ours" else quantized
+    quick = export(model)
     with_shortcuts = len(retraces)
-    assert stock_program.__wrapped__(*arguments) == quick
+    monkeypatch.setattr(patches, "SHORTCUTS", ())
+    assert export(model) == quick
     assert with_shortcuts < 0.7 * (len(retraces) - with_shortcuts)
+
+
+def test_only_our_own_lowering_is_patched(monkeypatch):
+    model, seen, retrace = small_model(), set(), ExportPass.call_submodule
+    monkeypatch.setattr(
+        ExportPass, "call_submodule", lambda *args: seen.add(len(in_force())) or retrace(*args)
+    )
+    lowered(model)
+    assert seen == {len(patches.FIXES) + len(patches.SHORTCUTS)}
+    backend = implementation.Xnnpack(capture(model), load_target())
+    for stock_flow in (backend.survey, partial(backend.stock_program, calibration=[])):
+        seen.clear()
+        stock_flow(NumberFormat.FP32)
+        assert seen == {0}
+
+
+def test_no_other_module_patches_a_library():
+    def patches_a_library(path):
+        text = path.read_text()
+        imported = re.findall(r"^from (?:torch|executorch)\S* import ([\w, ]+)$", text, re.M)
+        names = "|".join(["torch", "executorch", *re.findall(r"\w+", " ".join(imported))])
+        setting = r"(?!torch\.backends\.)"
+        assigns = rf"setattr\(({names})\b|^\s*{setting}({names})(\.\w+)+ = "
+        return re.search(rf"import mock|unittest\.mock|{assigns}", text, re.M)
+
+    sources = (ROOT / "deploykit").rglob("*.py")
+    assert [path.name for path in filter(patches_a_library, sources)] == ["patches.py"]
 
 
 def test_the_patterns_that_are_left_out_could_not_match():
@@ -52,7 +103,7 @@ def test_the_patterns_that_are_left_out_could_not_match():
 
 def test_a_survey_reuses_the_stock_exports_partitioning(monkeypatch):
     def kernels(survey):
-        return [(step.origin, step.kernel, step.precision, step.cost) for step in survey.steps]
+        return [(it.origin, it.name, it.precision, it.cost) for it in survey.kernels]
 
     model = small_model()
     backend = implementation.Xnnpack(capture(model), load_target("arm64-dotprod"))

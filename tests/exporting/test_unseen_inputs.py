@@ -185,7 +185,8 @@ def test_a_program_is_judged_on_the_tokens_that_it_generates_itself(tmp_path):
 
 
 def test_past_the_bound_the_samples_that_run_are_spread(tmp_path, monkeypatch):
-    monkeypatch.setattr("deploykit.frontend.calls.MOST_CALLS", 10)
+    monkeypatch.setattr("deploykit.verification.calls.MOST_CALLS", 10)
+    monkeypatch.setattr("deploykit.frontend.data.samples.MOST_TESTS", 0)
     seen, data = [], [(torch.full((4,), float(at)),) for at in range(100)]
     model = nn.ReLU()
     model.register_forward_pre_hook(

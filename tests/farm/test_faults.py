@@ -25,6 +25,7 @@ from tests.support.faults import (
     runner_pid,
     wait_until,
 )
+from tests.support.models import linear_artifact
 from tests.support.relay import Relay
 
 
@@ -57,12 +58,12 @@ def test_a_device_that_dies_mid_push_keeps_its_finished_row(phone, shell, tiny, 
     assert leftovers(shell) == []
 
 
-def test_a_device_that_dies_mid_run_is_replaced_only_in_a_pool(phone, tiny, heavy, tmp_path):
+def test_a_device_that_dies_mid_run_is_replaced_only_in_a_pool(phone, tiny, tmp_path):
     doomed = launch("cortex-a76")
     try:
         devices = f'devices = ["{doomed.address}", "{phone.address}"]'
         (tmp_path / "deploykit.toml").write_text(f'[pools.lab]\nkind = "devices"\n{devices}')
-        arguments = (heavy, "--pool", "lab", *LEISURELY, "-o", "run")
+        arguments = (tiny, "--pool", "lab", *LEISURELY, "-o", "run")
         with doomed.connect() as watcher, background(*arguments, cwd=tmp_path) as job:
             wait_until(lambda: runner_pid(watcher))
             doomed.stop()
@@ -126,8 +127,9 @@ def test_a_runner_that_hangs_or_dies_fails_only_its_row(
     assert leftovers(shell) == []
 
 
-def test_a_killed_host_resumes_with_only_what_is_missing(shell, tiny, heavy, tmp_path):
-    arguments = (tiny, heavy, "--device", "virtual", *LEISURELY, "-o", tmp_path)
+def test_a_killed_host_resumes_with_only_what_is_missing(shell, tiny, tmp_path_factory, tmp_path):
+    second = linear_artifact(4, tmp_path_factory.mktemp("artifacts") / "second")
+    arguments = (tiny, second, "--device", "virtual", *LEISURELY, "-o", tmp_path)
     with background(*arguments) as job:
         wait_until(
             lambda: (tmp_path / "results.json").exists() and rows_of(tmp_path) and runner_pid(shell)
@@ -142,7 +144,7 @@ def test_a_killed_host_resumes_with_only_what_is_missing(shell, tiny, heavy, tmp
     result = invoke("push-and-bench", *arguments, "--resume")
     assert_exits(result, 0, "Keeping the earlier result of tiny")
     assert rows_of(tmp_path)[0] == before
-    assert statuses(tmp_path) == [("tiny", "ok"), ("heavy", "ok")]
+    assert statuses(tmp_path) == [("tiny", "ok"), ("second", "ok")]
     assert leftovers(shell) == []
 
 

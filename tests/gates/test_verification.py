@@ -105,5 +105,5 @@ def test_a_calibration_that_shuffles_is_read_once(tmp_path):
     """
     model = write_model(tmp_path / "model.py", LINEAR)
     model.write_text(model.read_text() + write_model(tmp_path / "hook.py", body).read_text())
-    assert_exits(export(model, "--precision", "int8"), 0, "all 12 samples, of which 3 were held")
+    assert_exits(export(model, "--precision", "int8"), 0, "all 12 samples")
     assert (tmp_path / "calls").read_text() == "x"

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from deploykit import BadInputError
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.loading import load_model
 from tests.support.commands import assert_exits, invoke
 from tests.support.models import write_model

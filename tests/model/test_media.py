@@ -10,11 +10,11 @@ from PIL import ExifTags, Image, ImageFile
 from torch import nn
 
 from deploykit import BadInputError, ExportOptions
-from deploykit.formats.project import ModelConfig
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.project import ModelConfig
+from deploykit.formats.config.source import ModelSource
+from deploykit.frontend.data.media_files import MOST_FILES
+from deploykit.frontend.data.samples import Samples
 from deploykit.frontend.loading import load_model, model_of
-from deploykit.frontend.media_files import MOST_FILES
-from deploykit.frontend.samples import Samples
 from deploykit.frontend.shapes import InputShapes
 from deploykit.support.files import without_folders
 from tests.support.models import Function, write_model
@@ -169,8 +169,9 @@ def test_many_photographs_are_sampled_evenly_across_classes_and_decoded_once(
     colours = [x[0, :2, 0, 0].round().tolist() for (x,) in samples.everything()]
     assert Counter(label for label, _ in colours) == {0: 60, 1: 60, 2: 60, 3: 20}
     assert max(index for _, index in colours) > 240
-    assert len({x[0, 0, 0, 0].item() for (x,) in samples.verification}) > 1
-    assert len(list(samples.calibration())) + len(samples.verification) == MOST_FILES
+    assert len({x[0, 0, 0, 0].item() for (x,) in samples.steering.values()}) > 1
+    held_out = len(samples.steering) + len(samples.tests)
+    assert len(list(samples.calibration())) + held_out == MOST_FILES
     assert len(opened) == len(set(opened)) == MOST_FILES
     assert "200 of the 410 files are used, spread evenly over its 4 folders" in caplog.text
 

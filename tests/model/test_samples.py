@@ -7,8 +7,8 @@ from torch import nn
 
 from deploykit import BadInputError
 from deploykit.frontend.capture import capture
+from deploykit.frontend.data.samples import Samples
 from deploykit.frontend.loading import model_of
-from deploykit.frontend.samples import Samples
 
 DATA = np.random.default_rng(0).standard_normal((6, 3, 4)).astype("float32")
 IDS = np.arange(12).reshape(6, 2)
@@ -95,14 +95,14 @@ def test_numbered_files_are_read_in_the_order_of_their_numbers(one, tmp_path):
     assert [x.max().item() for (x,) in one(tmp_path).everything()] == list(range(12))
 
 
-def test_held_out_samples_never_reach_calibration(one, tmp_path):
+def test_each_sample_either_calibrates_or_steers_or_tests(one, tmp_path):
     np.save(tmp_path / "data.npy", DATA)
     samples = one(tmp_path / "data.npy")
-    groups = [
-        {x[0, 0, 0].item() for (x,) in it} for it in (samples.calibration(), samples.verification)
-    ]
+    tests = [it for at, it in enumerate(samples.everything()) if at in samples.tests]
+    roles = (samples.calibration(), samples.steering.values(), tests)
+    groups = [{x[0, 0, 0].item() for (x,) in role} for role in roles]
     assert samples.held_out
-    assert [len(it) for it in (*groups, groups[0] | groups[1])] == [4, 2, 6]
+    assert [len(it) for it in (*groups, set().union(*groups))] == [3, 2, 1, 6]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import deploykit
 from deploykit.formats.manifest import TaskMetric
 from deploykit.formats.results import BudgetCheck, Run
-from deploykit.reports.advice import conclusions
+from deploykit.reports.wording.advice import conclusions
 from tests.support.commands import invoke
 
 NAME = '=1+1 </script><img src=x onerror="document.title=1"> [a](b)|*c* @d "é"'
@@ -150,4 +150,5 @@ def test_threads_that_cost_cpu_and_buy_no_latency_are_called_out(run, latency, a
     figures = {"latency_ms": scaled(one.latency_ms, latency), "cpu_ms": scaled(one.cpu_ms, 1.9)}
     rows = (one, one.model_copy(update={"threads": 2, **figures}))
     said = "tiny: 2 threads cost 1.9x the CPU of 1, and change latency by -2%. Use 1 thread(s)."
-    assert conclusions(Run(run.folder, rows), rows) == [said] * advised
+    advice = [it for it in conclusions(Run(run.folder, rows), rows) if "thread" in it]
+    assert advice == [said] * advised

@@ -68,13 +68,3 @@ def test_whole_models_run_on_both_arm_engines(name, abi, core):
     outputs = run_calls(emulator, bundle, job.program, job.replay, job.shared_methods)
     for stored, actual in zip(artifact.workload_arrays(), outputs, strict=True):
         assert worst_sqnr_db(stored.outputs, actual) >= artifact.manifest.verification.min_sqnr_db
-
-
-def test_a_runner_of_the_first_release_is_given_only_plain_jobs():
-    bundle = deploykit.build_runner("host")
-    older = type(bundle.manifest)(**bundle.manifest.model_dump(exclude={"job_format"}))
-    runner = RemoteRunner(HostDevice(), replace(bundle, manifest=older))
-    method = artifact_subject(whole_artifact("codec"), "decode")
-    assert method.sqnr_db(runner.run(method.job())) > 25
-    with pytest.raises(deploykit.BadInputError, match=r"release 0\.1"):
-        runner.run(artifact_subject(whole_artifact("notebook"), "read").job())

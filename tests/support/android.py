@@ -6,7 +6,7 @@ import subprocess
 import warnings
 from contextlib import suppress
 
-from deploykit.devices.direct import DirectDevice
+from deploykit.devices.adb.direct import DirectDevice
 from deploykit.devices.virtual.machine import _children, _log_path, free_port, launch
 from deploykit.support.errors import DeviceError
 from deploykit.support.files import scratch_dir

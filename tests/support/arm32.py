@@ -18,7 +18,7 @@ from torchao.quantization.pt2e import allow_exported_model_train_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import deploykit
-from deploykit.backends.xnnpack import lower  # noqa: F401  Registers the quantized kernels.
+from deploykit.backends.xnnpack.lowering import lower  # noqa: F401  Registers the quantized kernels.
 from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.devices.host import HostDevice
 from deploykit.devices.runner.bundle import Bundle

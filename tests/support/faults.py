@@ -1,10 +1,13 @@
 """Watching and disturbing a benchmark that is under way."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+
+from deploykit.devices.adb.direct import DirectDevice
 
 RUNNER = "pgrep -f '^[.]/ld-linux.*runner /'"
 ENDLESS = ("--iterations", "1000000", "--no-profile", "--threads", "1")
@@ -46,3 +49,11 @@ def background(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+class NarrowDevice(DirectDevice):
+    """Its socket has so small a buffer that a large write is cut short."""
+
+    def connect(self, *given):
+        super().connect(*given)
+        self._transport._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 * 1024)

@@ -75,7 +75,7 @@ def export_module(module, example, folder, *, samples=8, target="arm64-dotprod",
     """Exports with random calibration data like the example, unless `samples` is 0 or a list."""
     data = [like(example, seed) for seed in range(samples)] if isinstance(samples, int) else samples
     name = options.pop("name", "model")
-    extras = {"dynamic_shapes": options.pop("dynamic_shapes", None)}
+    extras = {key: options.pop(key, None) for key in ("dynamic_shapes", "output_kinds")}
     model = model_of(
         name, module.eval(), example, calibration=(lambda: data) if data else None, **extras
     )

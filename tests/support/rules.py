@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from deploykit import load_target
 from deploykit.backends.xnnpack.description import BACKEND
 from deploykit.backends.xnnpack.implementation import Xnnpack
-from deploykit.backends.xnnpack.support import is_delegated
+from deploykit.backends.xnnpack.kernels.support import is_delegated
 from deploykit.formats.recipe import Recipe
 from deploykit.frontend.capture import capture, functional_graph
 from deploykit.frontend.loading import model_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import deploykit
-from deploykit.formats.source import ModelSource
+from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.structure import tensor_leaves, with_tensors
 from deploykit.support.accuracy import sqnr_db

@@ -6,17 +6,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from rich.console import Console
-from torch import nn
 
 import deploykit
 from deploykit import BadInputError, BenchOptions, ExportOptions
-from deploykit.backends.xnnpack import search
+from deploykit.backends.xnnpack.planning import variant
 from deploykit.devices.runner.remote import RemoteRunner
 from deploykit.exporting import method_planner
-from deploykit.graph.memo import NodeMemo
 from deploykit.reports.tradeoff import render_tradeoff, render_tradeoff_page
 from deploykit.support.errors import RunnerError
 from tests.support.commands import assert_exits, invoke
@@ -55,7 +52,7 @@ def made(tmp_path_factory):
     model = write_model(home / "net.py", MODEL)
     options = ExportOptions(calibration=home / "photos", image_normalize="0..1", precision="int8")
     with pytest.MonkeyPatch.context() as patch:
-        work = [counted(patch, method_planner, "rewrite"), counted(patch, search, "calibrate")]
+        work = [counted(patch, method_planner, "rewrite"), counted(patch, variant, "calibrate")]
         fresh = replace(options, cache=False)
         result = deploykit.tradeoff(
             model, home / "out", device="host", options=fresh, bench_options=BRIEFLY
@@ -85,9 +82,10 @@ def test_the_plans_go_from_int8_to_fp32_and_each_is_a_measured_artifact(made):
     assert made.result.exit_code == 0
 
 
-def test_the_plans_share_one_calibration_and_one_rewriting_beside_that_for_fp32(made):
+def test_the_plans_share_their_calibrations_and_one_rewriting_beside_that_for_fp32(made):
     rewritings, calibrations = made.work
-    assert (len(rewritings) <= 2, len(calibrations)) == (True, 1)
+    # One calibration is of the plain graph, and one of the equalized graph.
+    assert (len(rewritings) <= 2, len(calibrations)) == (True, 2)
 
 
 def test_a_recipe_replays_to_the_same_program_without_the_shared_work(made, tmp_path):
@@ -95,16 +93,6 @@ def test_a_recipe_replays_to_the_same_program_without_the_shared_work(made, tmp_
     options = replace(made.options, recipe=made.result.folder / point.name, cache=False)
     again = deploykit.export(made.model, tmp_path, target=point.row.target, options=options)
     assert again.manifest.sha256 == point.row.artifact_sha256
-
-
-def test_a_graph_with_other_weights_shares_nothing():
-    memo, layer, seen = NodeMemo(), nn.Linear(2, 2), []
-    for change in (0, 0, 1):
-        layer.weight.data += change
-        module = torch.export.export(layer, (torch.ones(1, 2),)).module(check_guards=False)
-        output = module.graph.output_node()
-        seen.append(memo.of(module, lambda node=output: {node: len(seen)})[output])
-    assert seen == [0, 0, 2]
 
 
 def test_max_drop_names_a_plan_and_a_second_run_replaces_only_its_own_files(made, tmp_path):

@@ -96,7 +96,7 @@ def test_an_emulated_clock_ranks_nothing(conv_net, phone, tmp_path):
     ("text", "said"),
     [
         ('{"without_rules": ["group-nrom"]}', "Did you mean"),
-        ('{"format": 2}', "newer"),
+        ('{"format": 3}', "newer"),
         ('{"flow": "stock"}', "no precision auto"),
     ],
 )

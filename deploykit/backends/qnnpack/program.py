@@ -1,19 +1,25 @@
 """Reads a .ptl file without torch. The format declares its operators, but no inputs or outputs."""
 
 import pickle
-import struct
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from deploykit.backends.xnnpack.reading.flatbuffer import Table
 from deploykit.formats.program import Method
 from deploykit.support.errors import BadInputError, summarize
 
 _REMEDY = "Save it with _save_for_lite_interpreter(), or pass the model file itself."
 Operators = Iterator[tuple[str, str]]  # Each is a name and an overload.
-# These are the slots of fields in PyTorch's mobile_bytecode.fbs, and the tag of a function.
-_MODULE_VALUES, _VALUE_TYPE, _VALUE, _FUNCTION_OPERATORS, _FUNCTION_TAG = 4, 0, 1, 2, 16
+# These are the slots and types of fields in PyTorch's mobile_bytecode.fbs, and a function's tag.
+_TABLES = {
+    "Module": {"ivalues": (4, "[IValue]")},
+    "IValue": {"tag": (0, "ubyte"), "function": (1, "Function")},
+    "Function": {"operators": (2, "[Operator]")},
+    "Operator": {"name": (0, "string"), "overload": (1, "string")},
+}
+_FUNCTION_TAG = 16
 
 
 def read_method(path: Path, name: str = "forward") -> Method:
@@ -60,29 +66,6 @@ def _in_zip(file: IO[bytes], path: Path) -> Operators:
 
 
 def _in_flatbuffer(data: bytes) -> Operators:
-    def number(code: str, position: int) -> int:
-        return int(struct.unpack_from(f"<{code}", data, position)[0])
-
-    def follow(position: int) -> int:
-        return position + number("I", position)
-
-    def field(table: int, slot: int) -> int | None:
-        vtable, entry = table - number("i", table), 4 + 2 * slot
-        offset = number("H", vtable + entry) if entry < number("H", vtable) else 0
-        return table + offset if offset else None
-
-    def items(table: int, slot: int, size: int) -> range:
-        if (position := field(table, slot)) is None:
-            return range(0)
-        start = follow(position) + 4
-        return range(start, start + size * number("I", start - 4), size)
-
-    def text(table: int, slot: int) -> str:
-        span = items(table, slot, 1)
-        return data[span.start : span.stop].decode()
-
-    for value in map(follow, items(follow(0), _MODULE_VALUES, 4)):
-        tag, function = field(value, _VALUE_TYPE), field(value, _VALUE)
-        if tag and function and data[tag] == _FUNCTION_TAG:
-            for operator in map(follow, items(follow(function), _FUNCTION_OPERATORS, 4)):
-                yield text(operator, 0), text(operator, 1)
+    for value in Table(data, 0, "Module", {"tables": _TABLES, "enums": {}}).ivalues:
+        if value.tag == _FUNCTION_TAG and value.has("function"):
+            yield from ((it.name, it.overload) for it in value.function.operators)

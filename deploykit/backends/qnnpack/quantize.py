@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.ao import quantization as ao
 from torch.ao.quantization.backend_config import get_qnnpack_backend_config
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
@@ -13,18 +13,34 @@ from torch.fx import Graph, GraphModule, Node
 
 from deploykit.backends.faults import backend_faults
 from deploykit.backends.qnnpack.kernels import Costs
-from deploykit.backends.qnnpack.observer import HeadroomObserver
 from deploykit.backends.qnnpack.translate import as_module, has_int8_form, retarget
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.builder import erase_if_unused
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import FLOAT_ONLY, STATE, is_float, variable_inputs
+from deploykit.quantization.calibration import headroom
 
 Layers = Mapping[Node, Any]  # Maps each layer to quantize to its qconfig.
 
+
+class _HeadroomObserver(ao.MinMaxObserver):
+    """Observes a range, and leaves room for inputs that calibration never saw."""
+
+    _values = _samples = 0
+
+    def forward(self, x_orig: Tensor) -> Any:
+        self._values += x_orig.numel()
+        self._samples += 1
+        return super().forward(x_orig)  # type: ignore[no-untyped-call]
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        widening = headroom(self._values, max(self._samples, 1))
+        return self._calculate_qparams(self.min_val * widening, self.max_val * widening)
+
+
 # Only x86 needs reduce_range, so it is off.
-_ACTIVATIONS = HeadroomObserver.with_args(dtype=torch.quint8)
+_ACTIVATIONS = _HeadroomObserver.with_args(dtype=torch.quint8)
 _PER_CHANNEL = ao.QConfig(activation=_ACTIVATIONS, weight=ao.default_per_channel_weight_observer)
 _PER_TENSOR = ao.QConfig(activation=_ACTIVATIONS, weight=ao.default_weight_observer)
 

@@ -4,53 +4,35 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
 
+from deploykit.backends.kernel_list import Kernel, KernelList, Value
 from deploykit.backends.qnnpack.kernels import MOVES, Costs
 from deploykit.backends.qnnpack.qconfigs import ModelQConfigs
 from deploykit.backends.qnnpack.quantize import default_qconfig, precision_of
+from deploykit.backends.xnnpack.kernels.kernel_costs import Work
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import (
-    Origin,
-    describe_shapes,
-    elements,
-    is_float,
-    op_name,
-    origin,
-    variable_inputs,
-)
+from deploykit.graph.nodes import elements, is_float, op_name, origin, shape, variable_inputs
 
 
-@dataclass(frozen=True)
-class Step:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Kernel):
     node: Node
-    precision: NumberFormat
-    cost: float  # This excludes the conversions.
-    conversions: float  # The cost of converting its inputs from or to int8.
-    kernel: str
-    delegated = False
+    conversions: float  # The cost of converting its inputs from or to int8, which `cost` excludes.
+    is_layer: bool
 
     @property
-    def origin(self) -> Origin | None:
-        return origin(self.node)
-
-    @property
-    def op(self) -> str:
-        return op_name(self.node)
-
-    @property
-    def shapes(self) -> str:
-        return describe_shapes(self.node)
+    def name(self) -> str:
+        return f"{self.library} {self.work.kernel.replace('_', ' ')}"
 
 
-@dataclass
-class Survey:
-    steps: list[Step]
+@dataclass(frozen=True, kw_only=True)
+class Survey(KernelList):
+    kernels: list[Step]
     costs: Costs
-    partitions = 0
 
     @property
     def cost(self) -> float:
-        return sum(step.cost + step.conversions for step in self.steps)
+        return sum(step.cost + step.conversions for step in self.kernels)
 
 
 def survey(
@@ -69,11 +51,22 @@ def survey(
             for source in inputs
             if (source in int8) != (node in int8)
         )
-        cost = costs.cost(node, int8=precision.quantizes_weights)
-        name = (costs.kernel_of(node) or op_name(node)).replace("_", " ")
-        kernel = f"{'quantized' if precision.quantizes_weights else 'float'} {name}"
-        steps.append(Step(node, precision, cost, conversions, kernel))
-    return Survey(steps, costs)
+        step = Step(
+            op=op_name(node),
+            library="quantized" if precision.quantizes_weights else "float",
+            delegated=False,
+            inputs=tuple(Value(source, shape(source)) for source in inputs),
+            output=Value(node, shape(node)),
+            precision=precision,
+            work=Work(costs.kernel_of(node) or op_name(node), (elements(node), 0)),
+            cost=costs.cost(node, int8=precision.quantizes_weights),
+            origin=origin(node),
+            node=node,
+            conversions=conversions,
+            is_layer=LinearMap.of(node) is not None,
+        )
+        steps.append(step)
+    return Survey(kernels=steps, costs=costs)
 
 
 def _precision(

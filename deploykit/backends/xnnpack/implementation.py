@@ -7,42 +7,35 @@ from torch.fx import GraphModule
 
 from deploykit.backends.context import Context
 from deploykit.backends.faults import BackendFaultError, backend_faults
-from deploykit.backends.interface import Implementation, Plan, PlanSearch
-from deploykit.backends.xnnpack.as_written import (
+from deploykit.backends.interface import Implementation, PlanSpace
+from deploykit.backends.xnnpack.kernels.cost import Cpu
+from deploykit.backends.xnnpack.lowering.lower import lower_methods
+from deploykit.backends.xnnpack.planning.prequantized import OwnPlans
+from deploykit.backends.xnnpack.planning.space import XnnpackPlans
+from deploykit.backends.xnnpack.planning.variant import Setting
+from deploykit.backends.xnnpack.reading.as_written import (
     Partitioning,
     partition_as_written,
     stock_partitioning,
 )
-from deploykit.backends.xnnpack.cost import Cpu
-from deploykit.backends.xnnpack.embeddings import smallest_embeddings
-from deploykit.backends.xnnpack.equalizing_search import EqualizingSearch, may_change_weights
-from deploykit.backends.xnnpack.legalize import legalize, limit_table_fusion
-from deploykit.backends.xnnpack.lower import lower, lower_methods
-from deploykit.backends.xnnpack.prequantized import own_plan_search
+from deploykit.backends.xnnpack.reading.survey import Survey
+from deploykit.backends.xnnpack.reading.surveyor import survey
 from deploykit.backends.xnnpack.stock import stock_program
-from deploykit.backends.xnnpack.survey import Survey
-from deploykit.backends.xnnpack.surveyor import survey
-from deploykit.backends.xnnpack.thorough_search import ThoroughSearch
-from deploykit.formats.manifest import PlanSummary
+from deploykit.formats.config.options import HIGH_EFFORT
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
-from deploykit.formats.options import HIGH_EFFORT
 from deploykit.formats.program import Program
-from deploykit.frontend.judge import Judge
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
-from deploykit.graph.memo import NodeMemo
 from deploykit.graph.quantized import is_quantized
 from deploykit.support.errors import BadInputError, summarize
 from deploykit.support.progress import log
-
-_GELU_SUBSTITUTION_DB = 45.0  # Up to this floor, erf may stand in for GELU's tanh form.
+from deploykit.verification.judge import Judge
 
 
 @dataclass(frozen=True)
 class Xnnpack(Implementation):
     # A stock export leaves its partitioning here, so that a survey need not lower the model again.
     _partitionings: dict[NumberFormat, Partitioning] = field(default_factory=dict)
-    _rounded: NodeMemo = field(default_factory=NodeMemo)
 
     def survey(self, precision: NumberFormat) -> Survey:
         failure = None
@@ -70,50 +63,26 @@ class Xnnpack(Implementation):
         layers = [formats.named] if formats.named else static[::-1]
         return Context(Cpu.of(self.target), layers, between)
 
-    def plan_search(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSearch:
+    def plan_space(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSpace:
         if is_quantized(graph):
-            return own_plan_search(graph, formats, judge)
-        exact = formats.only_fp32 or judge.min_sqnr_db > _GELU_SUBSTITUTION_DB
-        graph = legalize(graph, exact_gelu=exact)
-        if formats.only_fp32:
-            return lambda _: Plan(
-                graph, {}, PlanSummary(layer_precisions={"fp32": 1.0}), lambda: graph
-            )
-        embeddings = smallest_embeddings(graph, formats, judge)
-        graph = embeddings.module
-        if NumberFormat.INT8 in formats:
-            graph = limit_table_fusion(graph)
-        cpu = Cpu.of(self.target)
-        search = (
-            ThoroughSearch(graph, cpu, formats, judge, self._rounded)
-            if self.effort == HIGH_EFFORT and may_change_weights(formats, judge)
-            else EqualizingSearch(graph, cpu, formats, judge)
-        )
+            return OwnPlans(graph, judge)
+        setting = Setting(Cpu.of(self.target), judge, self.effort == HIGH_EFFORT)
+        return XnnpackPlans(graph, formats, setting)
 
-        def plan(margin_db: float) -> Plan:
-            found = search.plan(margin_db)
-            notes = {"embedding_precisions": embeddings.precisions}
-            bits = {**found.weight_bits, **embeddings.bits}
-            return replace(found, summary=found.summary.model_copy(update=notes), weight_bits=bits)
-
-        return plan
-
-    def lower(self, graph: GraphModule) -> Program:
-        model = self.captured.model
-        return lower(
-            graph, model.signature.example, model.dynamic_shapes, self.target.runtime_version
-        )
-
-    def lower_methods(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:
+    def lower(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:
         traceable = {
-            name: (graphs[name], model.signature.example, model.dynamic_shapes)
-            for name, model in methods.models.items()
+            name: (
+                graph,
+                methods.models[name].signature.example,
+                methods.models[name].dynamic_shapes,
+            )
+            for name, graph in graphs.items()
         }
         return lower_methods(
             traceable,
             methods.whole.constants,
             self.target.runtime_version,
-            shares_state=methods.shares_state,
+            shares_state=methods.shares_state and len(graphs) > 1,
         )
 
     def stock_program(self, precision: NumberFormat, calibration: Iterable[Tensors]) -> Program:

@@ -1,161 +1,81 @@
-"""`check` for a .pte. It needs neither the model, nor torch, nor ExecuTorch."""
+"""Reads the kernels of a .pte for `check`. It needs neither the model, torch nor ExecuTorch."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from deploykit.backends.xnnpack.description import BACKEND
-from deploykit.backends.xnnpack.flatbuffer import Table
-from deploykit.backends.xnnpack.kernel_costs import KERNEL_NAMES, KernelCosts
-from deploykit.backends.xnnpack.program import dtype_of, open_program, spec_of
-from deploykit.backends.xnnpack.program_kernels import Kernel, delegate_name, kernels_of
-from deploykit.backends.xnnpack.program_patterns import PATTERNS, MethodKernels
-from deploykit.formats.catalog import explain
-from deploykit.formats.findings import (
-    WARNING_SHARE,
-    Finding,
-    Inspection,
-    MethodSummary,
-    OpKernel,
-    ProgramReport,
-    Severity,
-)
+from deploykit.backends.kernel_list import Kernel
+from deploykit.backends.xnnpack.kernels.kernel_costs import KernelCosts
+from deploykit.backends.xnnpack.program import XNNPACK, OpenProgram, open_program, spec_of
+from deploykit.backends.xnnpack.reading.flatbuffer import Table
+from deploykit.backends.xnnpack.reading.program_kernels import delegate_name, kernels_by_step
+from deploykit.backends.xnnpack.reading.survey import Survey, fused_and_costed
+from deploykit.formats.config.target import Target
+from deploykit.formats.findings import MethodSummary
 from deploykit.formats.program import StepOrigin
-from deploykit.formats.target import Target
+from deploykit.graph.origin import Origin
 from deploykit.support.tensors import TensorSpec
 
 
-def inspect_program(
-    path: Path, target: Target, origins: Sequence[StepOrigin], only: str | None
-) -> Inspection:
+def read_kernels(
+    path: Path, target: Target, origins: Mapping[str, Sequence[StepOrigin]]
+) -> dict[str, Survey]:
     cpu = KernelCosts.of(target)
     with open_program(path) as program:
-        plans = [plan for plan in program.root.execution_plan if only in (None, plan.name)]
-        summaries = tuple(map(_summary, plans))
-        methods = {
-            plan.name: MethodKernels(list(kernels_of(program, plan)), cpu, _bool_tensors(plan))
-            for plan in plans
-        }
-        costs = {each: method.cost(each) for method in methods.values() for each in method.kernels}
-    places = {
-        kernel: place
-        for name, method in methods.items()
-        for kernel, place in _places(name, method.kernels, origins).items()
-    }
-    total = sum(method.total for method in methods.values()) or 1.0
-    layers = [layer for method in methods.values() for layer in method.layers]
-    by_precision: dict[str, float] = defaultdict(float)
-    for kernel in layers or costs:
-        by_precision[kernel.precision] += costs[kernel]
-    findings = _findings(list(methods.values()), places, total)
-    report = ProgramReport(
-        model=path.stem,
-        target=target.name,
-        backend=BACKEND.name,
-        precision=", ".join(
-            filter(None, sorted(by_precision, key=lambda name: -by_precision[name]))
-        )
-        or "an unknown precision",
-        partitions=sum(summary.partitions.get(BACKEND.title, 0) for summary in summaries),
-        findings=tuple(
-            sorted(findings, key=lambda found: (found.severity is not Severity.ERROR, -found.share))
-        ),
-        kernels=tuple(
-            OpKernel(
-                module=places[kernel],
-                op=kernel.op,
-                shapes=kernel.shapes,
-                kernel=_kernel_name(kernel),
-                delegated=kernel.delegated,
-                precision=kernel.precision,
-                share=cost / total,
-            )
-            for kernel, cost in costs.items()
-        ),
-        cost=total,
-        methods=summaries,
-    )
-    steps: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    for kernel in costs if len(methods) == 1 else ():
-        steps[kernel.step].append((kernel.op, places[kernel]))
-    return Inspection(
-        report, tuple(StepOrigin(step=step, ops=tuple(ops)) for step, ops in steps.items())
-    )
+        plans = program.root.execution_plan
+        return {it.name: _survey(program, it, cpu, origins.get(it.name, ())) for it in plans}
 
 
-def _summary(plan: Table) -> MethodSummary:
+def _survey(
+    program: OpenProgram, plan: Table, cpu: KernelCosts, origins: Sequence[StepOrigin]
+) -> Survey:
+    known = {origin.step: origin.ops for origin in origins}
+    kernels, steps = list[Kernel](), []
+    for step, found in kernels_by_step(program, plan):
+        ops = tuple(_places(f"{plan.name}.{step}", found, known.get(step, ())))
+        steps.append(StepOrigin(step=step, ops=ops))
+        for kernel, (op, place) in zip(found, ops, strict=True):
+            kernels.append(replace(kernel, origin=Origin(step, place, "", op, None, None)))
     values = plan.values
-
-    def specs(indices: list[int], role: str) -> Iterator[TensorSpec]:
-        for number, value in enumerate(values[index] for index in indices):
-            if value.val_type == "Tensor":
-                yield spec_of(value.val, f"{role}{number}")
-            else:
-                yield TensorSpec(name=f"{role}{number}", dtype=value.val_type.lower(), shape=())
-
-    return MethodSummary(
+    summary = MethodSummary(
         name=plan.name,
-        inputs=tuple(specs(plan.inputs, "input")),
-        outputs=tuple(specs(plan.outputs, "output")),
+        inputs=tuple(_specs([values[index] for index in plan.inputs], "input")),
+        outputs=tuple(_specs([values[index] for index in plan.outputs], "output")),
         partitions=dict(Counter(map(delegate_name, plan.delegates))),
     )
+    outer = zip((*summary.inputs, *summary.outputs), (*plan.inputs, *plan.outputs), strict=True)
+    # A plain bool, such as the result of a metadata method, is no tensor and does not count.
+    tensors = [spec for spec, index in outer if values[index].val_type == "Tensor"]
+    return Survey(
+        kernels=fused_and_costed(kernels, cpu),
+        partitions=sum(delegate.id == XNNPACK for delegate in plan.delegates),
+        summary=summary,
+        steps=tuple(steps),
+        cpu=cpu,
+        quantized=any(it.delegated and it.number_format.quantizes_weights for it in kernels),
+        bool_tensors=[spec.name for spec in tensors if spec.dtype == "bool"],
+    )
 
 
-def _bool_tensors(plan: Table) -> list[str]:
-    """A plain bool, such as the result of a metadata method, is no tensor and does not count."""
-    values, roles = plan.values, {"input": plan.inputs, "output": plan.outputs}
-    return [
-        f"{role}{number}"
-        for role, indices in roles.items()
-        for number, value in enumerate(values[index] for index in indices)
-        if value.val_type == "Tensor" and dtype_of(value.val) == "bool"
-    ]
+def _specs(values: Sequence[Table], role: str) -> Iterator[TensorSpec]:
+    for number, value in enumerate(values):
+        if value.val_type == "Tensor":
+            yield spec_of(value.val, f"{role}{number}")
+        else:
+            yield TensorSpec(name=f"{role}{number}", dtype=value.val_type.lower(), shape=())
 
 
 def _places(
-    method: str, kernels: Sequence[Kernel], origins: Sequence[StepOrigin]
-) -> dict[Kernel, str]:
-    """A kernel's place is its method, its instruction, and inside a partition its op and number.
+    step: str, kernels: Sequence[Kernel], known: Sequence[tuple[str, str]]
+) -> Iterator[tuple[str, str]]:
+    """Yields each kernel's op and place: its instruction, and in a partition its op and number.
 
     Where an artifact's origins list as many ops of a kind as there are kernels, it is the module.
     """
-    alike: dict[tuple[int, str], list[Kernel]] = defaultdict(list)
+    counts, earlier = Counter(kernel.op for kernel in kernels), Counter[str]()
     for kernel in kernels:
-        alike[kernel.step, kernel.op].append(kernel)
-    ops_of = {origin.step: origin.ops for origin in origins}
-    places = {}
-    for (step, op), same in alike.items():
-        modules = [module for name, module in ops_of.get(step, ()) if name == op]
-        for number, kernel in enumerate(same):
-            place = f"{method}.{step}.{op}{number}" if kernel.delegated else f"{method}.{step}"
-            places[kernel] = (modules[number] if len(modules) == len(same) else "") or place
-    return places
-
-
-def _kernel_name(kernel: Kernel) -> str:
-    name = KERNEL_NAMES.get(kernel.work.kernel) if kernel.delegated else None
-    return f"{kernel.library} {name or kernel.op}"
-
-
-def _findings(
-    methods: Sequence[MethodKernels], places: Mapping[Kernel, str], total: float
-) -> Iterator[Finding]:
-    everything = [seen for method in methods for find in PATTERNS for seen in find(method)]
-    waste: dict[str, float] = defaultdict(float)
-    for seen in everything:
-        waste[seen.code] += seen.waste
-    for seen in everything:
-        rule, serious = explain(seen.code), waste[seen.code] >= WARNING_SHARE * total
-        yield Finding(
-            code=rule.code,
-            rule=rule.name,
-            severity=seen.severity or (Severity.WARNING if serious else Severity.NOTE),
-            message=seen.message,
-            module=places[seen.kernel] if seen.kernel else "",
-            file=None,
-            line=None,
-            shapes=seen.kernel.shapes if seen.kernel else "",
-            share=min(1.0, seen.cost / total),
-            why=rule.why,
-            remedy=rule.remedy,
-        )
+        modules, number = [module for op, module in known if op == kernel.op], earlier[kernel.op]
+        earlier[kernel.op] += 1
+        module = modules[number] if len(modules) == counts[kernel.op] else ""
+        yield kernel.op, module or (f"{step}.{kernel.op}{number}" if kernel.delegated else step)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deploykit.backends.xnnpack.flatbuffer import Table
+from deploykit.backends.xnnpack.reading.flatbuffer import Table
 from deploykit.formats.program import Method
 from deploykit.support.errors import BadInputError
 from deploykit.support.tensors import TensorSpec
@@ -135,10 +135,15 @@ def _features(plan: Table) -> Iterator[str]:
         yield "control flow"
 
 
-def _delegated_features(graphs: list[Table]) -> Iterator[str]:
-    for entry in (entry for graph in graphs for entry in graph.xvalues):
+def tensors_of(graph: Table) -> Iterator[Table]:
+    """Yields the tensors of a partition, without their quantization."""
+    for entry in graph.xvalues:
         quantized = entry.xvalue_union_type == "XNNQuantizedTensorValue"
-        tensor = entry.xvalue_union.tensor_value if quantized else entry.xvalue_union
+        yield entry.xvalue_union.tensor_value if quantized else entry.xvalue_union
+
+
+def _delegated_features(graphs: list[Table]) -> Iterator[str]:
+    for tensor in (tensor for graph in graphs for tensor in tensors_of(graph)):
         if (name := tensor.datatype.removeprefix("xnn_datatype_")) not in _USUAL_XNN_TYPES:
             yield f"{name} tensors"
 

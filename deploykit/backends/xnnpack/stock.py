@@ -13,8 +13,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from deploykit.backends.xnnpack.origins import program_of
-from deploykit.backends.xnnpack.shortcuts import shortcuts
+from deploykit.backends.xnnpack.lowering.origins import program_of
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.program import Program
 from deploykit.frontend.capture import trace, with_origins
@@ -23,7 +22,6 @@ from deploykit.frontend.structure import Tensors
 from deploykit.graph.quantized import is_quantized
 
 
-@shortcuts()
 def stock_program(
     model: Model,
     precision: NumberFormat,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from deploykit.devices.emulator.pipelines import Kind, Pipeline, in_order, out_of_order
-from deploykit.formats.target import Feature
+from deploykit.formats.config.target import Feature
 
 _KIB = 1024
 _WAYS = (4, 8, 16)

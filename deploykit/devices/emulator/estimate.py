@@ -10,8 +10,8 @@ from deploykit.devices.emulator.process import Emulator
 from deploykit.devices.emulator.trace import Counts
 from deploykit.devices.runner.bundle import Bundle
 from deploykit.devices.runner.protocol import Job
+from deploykit.formats.config.target import Target
 from deploykit.formats.results import Estimate
-from deploykit.formats.target import Target
 from deploykit.support.errors import SetupError
 
 # The range reaches from the estimate divided by this to the estimate multiplied by it.

@@ -55,7 +55,6 @@ def _run(
     emulator: Emulator, bundle: Bundle, job: Job, execute: Callable[[list[str]], Completed]
 ) -> Measurement:
     require_linux_runner(bundle)
-    bundle.require_format("The program", job)
     with scratch_dir() as scratch:
         job.write_inputs(scratch)
         program = str(job.program.absolute())

@@ -11,7 +11,7 @@ from deploykit.devices.base import Completed
 from deploykit.devices.emulator.cores import Core
 from deploykit.devices.emulator.trace import Trace
 from deploykit.devices.host import HostDevice
-from deploykit.formats.target import Abi
+from deploykit.formats.config.target import Abi
 from deploykit.support.errors import SetupError
 from deploykit.support.files import cached_folder, folder_digest, scratch_dir
 from deploykit.support.interrupts import Interrupt
@@ -37,10 +37,19 @@ class Emulator:
         *,
         folder: Path | None = None,
         environment: Mapping[str, str] = {},
+        options: Sequence[str] = (),
     ) -> Completed:
         """QEMU does not look for a program's loader, so `command` starts with that."""
+        host = HostDevice()
+        host.id, host.interrupt = self.name, self.interrupt
+        variables = (f"{name}={value}" for name, value in environment.items())
         with scratch_dir() as scratch:
-            return self._run(scratch, [], command, folder, environment)
+            self._describe_machine(scratch / "root")
+            qemu = (self.qemu(), "-cpu", self._cpu(), "-L", scratch / "root", *options)
+            words = shlex.join(map(str, ("env", "-i", *variables, *qemu, *command)))
+            # Without the limit, QEMU would leave a core file behind when the program crashes.
+            script = f"ulimit -c 0; cd {shlex.quote(str(folder or Path.cwd()))} && exec {words}"
+            return host.shell(script, timeout=self.timeout_s, check=False)
 
     def trace(
         self,
@@ -56,31 +65,13 @@ class Emulator:
             (scratch / "log").touch()
             # In QEMU's options, two commas stand for one.
             paths = (str(path).replace(",", ",,") for path in (plugin, scratch))
-            option = "file={},folder={}".format(*paths)
-            done = self._run(scratch, ["-plugin", option], command, folder, environment)
-            return done, Trace.read(scratch / "log")
+            options = ["-plugin", "file={},folder={}".format(*paths)]
+            done = self.run(command, folder=folder, environment=environment, options=options)
+            return done, Trace(scratch / "log")
 
     def qemu(self) -> str:
         name = "qemu-arm" if self.abi == "armeabi-v7a" else "qemu-aarch64"
         return find_tool(name, "sudo apt install qemu-user")
-
-    def _run(
-        self,
-        scratch: Path,
-        options: Sequence[str],
-        command: Sequence[str | Path],
-        folder: Path | None,
-        environment: Mapping[str, str],
-    ) -> Completed:
-        self._describe_machine(scratch / "root")
-        variables = (f"{name}={value}" for name, value in environment.items())
-        qemu = (self.qemu(), "-cpu", self._cpu(), "-L", scratch / "root", *options)
-        words = shlex.join(map(str, ("env", "-i", *variables, *qemu, *command)))
-        host = HostDevice()
-        host.id, host.interrupt = self.name, self.interrupt
-        # Without the limit, QEMU would leave a core file behind when the program crashes.
-        script = f"ulimit -c 0; cd {shlex.quote(str(folder or Path.cwd()))} && exec {words}"
-        return host.shell(script, timeout=self.timeout_s, check=False)
 
     def _cpu(self) -> str:
         if self.abi != "armeabi-v7a":
@@ -111,15 +102,9 @@ class Emulator:
         version = 1 if re.search(r"version [0-8]\.", about) else 2
 
         def build(folder: Path) -> None:
+            compiler = find_tool("g++", "sudo apt install g++")
             run_tool(
-                *(
-                    find_tool("g++", "sudo apt install g++"),
-                    "-O2",
-                    "-std=c++17",
-                    "-shared",
-                    "-fPIC",
-                ),
-                f"-DPLUGIN_VERSION={version}",
+                *(compiler, "-O2", "-std=c++17", "-shared", "-fPIC", f"-DPLUGIN_VERSION={version}"),
                 *sorted(PLUGIN_SOURCE.glob("*.cpp")),
                 *("-o", folder / "plugin.so"),
                 failure="The plugin that counts cycles could not be built.",

@@ -1,6 +1,5 @@
 """What the plugin counted while a program ran."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +30,9 @@ class Counts:
 class Trace:
     """The running totals at each moment when the program's first thread read its clock."""
 
-    def __init__(self, readings: Sequence[Sequence[int]]) -> None:
+    def __init__(self, log: Path) -> None:
+        readings = (map(int, line.split()) for line in log.read_text().splitlines())
         self._totals = {time_ns: totals for time_ns, *totals in readings}
-
-    @classmethod
-    def read(cls, log: Path) -> "Trace":
-        return cls([list(map(int, line.split())) for line in log.read_text().splitlines()])
 
     def counts(self, duration_ns: int) -> Counts:
         """The counts of the latest stretch that the program itself timed at `duration_ns`."""

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from deploykit.devices.adb.server import AdbServer, ServerDevice
 from deploykit.devices.pools.pool import Pool
 from deploykit.devices.pools.stations import Fleet, named_stations, probed_stations
 from deploykit.devices.pools.stf import StfPool
-from deploykit.devices.server import AdbServer, ServerDevice
 from deploykit.devices.virtual.machine import VIRTUAL
-from deploykit.formats.project import PoolConfig
-from deploykit.formats.target import Target
+from deploykit.formats.config.project import PoolConfig
+from deploykit.formats.config.target import Target
 from deploykit.support.errors import BadInputError
 
 _BUILT_IN = {kind: PoolConfig.model_validate({"kind": kind}) for kind in ("adb", "virtual", "stf")}

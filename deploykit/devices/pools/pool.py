@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from deploykit.devices.base import Device
-from deploykit.devices.facts import Facts
-from deploykit.formats.target import Target
+from deploykit.devices.probing.facts import Facts
+from deploykit.formats.config.target import Target
 from deploykit.support.errors import DeviceError
 from deploykit.support.interrupts import Interrupt
 

@@ -9,10 +9,10 @@ from functools import partial
 
 from deploykit.devices.base import Device
 from deploykit.devices.discovery import default_device, open_device
-from deploykit.devices.facts import Facts, probe, target_for
 from deploykit.devices.pools.pool import Leased, NoDeviceError
+from deploykit.devices.probing.facts import Facts, probe, target_for
 from deploykit.devices.virtual.machine import VIRTUAL, virtual_phone
-from deploykit.formats.target import Target, load_target
+from deploykit.formats.config.target import Target, load_target
 from deploykit.support.errors import BadInputError, DeviceError
 from deploykit.support.interrupts import POLL_S, Interrupt
 

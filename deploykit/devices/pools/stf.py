@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from urllib.parse import quote
 
+from deploykit.devices.adb.direct import DirectDevice
+from deploykit.devices.adb.keys import load_keys
 from deploykit.devices.base import printable
-from deploykit.devices.direct import DirectDevice
-from deploykit.devices.facts import name_mismatch, probe
-from deploykit.devices.keys import load_keys
 from deploykit.devices.pools.pool import Leased, NoDeviceError
 from deploykit.devices.pools.stf_api import StfApi, StfError
-from deploykit.formats.project import PoolConfig
-from deploykit.formats.target import Target
+from deploykit.devices.probing.facts import name_mismatch, probe
+from deploykit.formats.config.project import PoolConfig
+from deploykit.formats.config.target import Target
 from deploykit.support.errors import DeviceError, DeviceLostError
 from deploykit.support.interrupts import Interrupt
 from deploykit.support.progress import log, step

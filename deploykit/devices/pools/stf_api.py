@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from deploykit.devices.base import printable
-from deploykit.formats.project import PoolConfig
+from deploykit.formats.config.project import PoolConfig
 from deploykit.support.errors import BadInputError, DeviceError
 from deploykit.support.interrupts import Interrupt
 

@@ -7,9 +7,15 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from deploykit.devices.runner.bundle import BUNDLE, Bundle, BundleManifest, read_bundle, verify
-from deploykit.devices.runner.compile import build_bundle
-from deploykit.devices.runner.compilers import COMPILERS
+from deploykit.devices.runner.bundle import (
+    BUNDLE,
+    Bundle,
+    BundleManifest,
+    read_bundle,
+    require_current,
+    verify,
+)
+from deploykit.devices.runner.compile import COMPILERS, build_bundle
 from deploykit.devices.runner.sdk import debian_sdk, engine_sdk, prefix_sdk
 from deploykit.devices.runner.source_build import (
     build_from_source,
@@ -17,7 +23,7 @@ from deploykit.devices.runner.source_build import (
     installed_folder,
 )
 from deploykit.formats.backend import DEFAULT_BACKEND, backend_named
-from deploykit.formats.target import Abi
+from deploykit.formats.config.target import Abi
 from deploykit.support.errors import BadInputError, SetupError
 from deploykit.support.files import (
     cache_dir,
@@ -73,7 +79,8 @@ def prebuilt_runner(abi: Abi, backend: str) -> Bundle | None:
     places = [_own_folder(abi, backend)]
     if not _is_shipped_one_outdated(abi, backend):
         places.append(shipped_dir("bundles") / f"{abi}-{backend}")
-    return next((read_bundle(place) for place in places if (place / BUNDLE).is_file()), None)
+    found = (read_bundle(place) for place in places if (place / BUNDLE).is_file())
+    return next(map(require_current, found), None)
 
 
 def _is_shipped_one_outdated(abi: Abi, backend: str) -> bool:
@@ -174,7 +181,7 @@ def import_runner(archive: Path | str) -> Bundle:
                 packed.extractall(scratch)
         except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
             raise BadInputError(f"{path} is no runner bundle ({error}).", remedy) from error
-        bundle = read_bundle(scratch)
+        bundle = require_current(read_bundle(scratch))
         verify(bundle, path)
         place = _own_folder(bundle.abi, bundle.manifest.backend)
         with replacing_folder(place) as folder:

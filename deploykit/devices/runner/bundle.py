@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from deploykit.devices.runner.protocol import PLAIN_FORMAT, Job
+from deploykit.devices.runner.protocol import JOB_FORMAT, Job
 from deploykit.formats.backend import DEFAULT_BACKEND, backend_named
 from deploykit.formats.manifest import BackendName
 from deploykit.support.documents import Record, read_document
-from deploykit.support.errors import BadInputError
+from deploykit.support.errors import BadInputError, SetupError
 from deploykit.support.files import sha256_of
 
 BUNDLE, LICENCES, EXECUTABLE = "bundle.json", "licenses", "runner"
@@ -20,7 +20,7 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 class BundleManifest(Record):
     format: Literal[1] = 1
-    job_format: int = PLAIN_FORMAT  # The newest that its runner reads.
+    job_format: int = 1  # What its runner reads. Release 0.1 did not write this key.
     abi: FileName
     backend: BackendName
     engine: str
@@ -48,18 +48,8 @@ class Bundle:
         words = [*start, f"./{EXECUTABLE}", *arguments]
         return f"cd {shlex.quote(remote_folder)} && exec {shlex.join(words)}"
 
-    def require_format(self, name: str, job: Job) -> None:
-        if job.format > self.manifest.job_format:
-            raise UnsupportedError(
-                f"{name} needs a runner that replays lists of calls, and your {self.abi} runner "
-                "is from release 0.1.",
-                f"Drop it with `deploykit runner forget --abi {self.abi}`, and then build or "
-                "import it again if you need your own.",
-            )
-
     def require_job(self, name: str, job: Job) -> None:
         """Refuses a job that this runner cannot run, in any of its methods."""
-        self.require_format(name, job)
         for method in job.methods:
             self.require_support(name, job.program, method)
 
@@ -87,6 +77,18 @@ class UnsupportedError(BadInputError):
 
 def read_bundle(folder: Path) -> Bundle:
     return Bundle(folder, read_document(folder / BUNDLE, BundleManifest, "Export it again."))
+
+
+def require_current(bundle: Bundle) -> Bundle:
+    """Returns the bundle if its runner can read this release's jobs."""
+    if bundle.manifest.job_format != JOB_FORMAT:
+        raise SetupError(
+            f"This {bundle.abi} runner is from another release of deploykit.",
+            "Build it again with this release, and import it if it is from another computer. "
+            f"`deploykit runner forget --abi {bundle.abi} --backend {bundle.manifest.backend}` "
+            "goes back to the standard one.",
+        )
+    return bundle
 
 
 def verify(bundle: Bundle, origin: Path) -> None:

@@ -1,23 +1,48 @@
 """Compiles the runner, and gathers what it needs at run time."""
 
+import platform
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
 from deploykit.devices.runner.bundle import BUNDLE, EXECUTABLE, LICENCES, BundleManifest
 from deploykit.devices.runner.licences import copy_licences
-from deploykit.devices.runner.protocol import LIST_FORMAT
+from deploykit.devices.runner.protocol import JOB_FORMAT
 from deploykit.devices.runner.sdk import Sdk, wheel_sdk
 from deploykit.formats.backend import Engine
+from deploykit.formats.config.target import Abi
 from deploykit.support.errors import SetupError
 from deploykit.support.files import scratch_dir, sha256_of, shipped_dir
 from deploykit.support.tools import find_tool, run_tool
 
 _ABIS = {"EM_AARCH64": "arm64-v8a", "EM_ARM": "armeabi-v7a", "EM_X86_64": "x86_64"}
 _ANDROID_LINKER = "/system/"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: str
+    package: str
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+
+def _cross(triple: str, processor: str, flags: str = "") -> Compiler:
+    settings = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": processor, "CXX_FLAGS": flags}
+    package = "g++" if processor == platform.machine() else f"g++-{triple}"
+    return Compiler(
+        f"{triple}-g++", package, {f"CMAKE_{key}": value for key, value in settings.items()}
+    )
+
+
+COMPILERS: dict[Abi, Compiler] = {
+    "host": Compiler("g++", "g++"),
+    "arm64-v8a": _cross("aarch64-linux-gnu", "aarch64"),
+    "armeabi-v7a": _cross("arm-linux-gnueabihf", "armv7l", "-mfpu=neon"),
+}
 
 
 def compile_target(
@@ -64,7 +89,7 @@ def build_bundle(
         loader=loader,
         files={name: sha256_of(folder / name) for name in sorted([EXECUTABLE, *libraries])},
         operators=sdk.operators or _operators(engine),
-        job_format=LIST_FORMAT,
+        job_format=JOB_FORMAT,
     )
     (folder / BUNDLE).write_text(manifest.model_dump_json(indent=2))
 

@@ -19,8 +19,8 @@ _SAMPLE_PERIOD_S = 0.05
 _WARMUP_LIMIT_S = 2.0
 _GRACE_S = 30
 _SUSPENDED_NS = 50_000_000  # A smaller gap between the two clocks can come from reading them.
-PLAIN_FORMAT, LIST_FORMAT = 1, 2  # A job of one call, and one with a list of calls.
-_ALL_INPUTS = "inputs"  # A list of calls has its many small inputs in this one file.
+JOB_FORMAT = 2
+INPUTS_FILE = "inputs"  # The inputs of all calls follow each other in this one file.
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,11 @@ class Job:
         """The methods that the runner loads."""
         return list(dict.fromkeys((*self.shared_methods, *(call.method for call in self.calls))))
 
-    @property
-    def format(self) -> int:
-        return LIST_FORMAT if self.prelude or self.replay or self.shared_methods else PLAIN_FORMAT
-
     def without_probes(self) -> "Job":
         return replace(self, replay=[call for call in self.replay if not call.probe])
+
+    def once(self, warmup: int = 0) -> "Job":
+        return replace(self, warmup=warmup, iterations=1, rate_hz=None)
 
     def only_calls(self) -> "Job":
         """The same calls without the probes, and with every other setting at its default."""
@@ -86,48 +85,34 @@ class Job:
             shared_methods=self.shared_methods,
         )
 
-    def write_inputs(self, folder: Path) -> dict[str, Path]:
-        """Writes the files that `to_json` refers to, and returns them by name."""
-        arrays = [array for call in self.calls for array in call.inputs]
-        groups = {_ALL_INPUTS: arrays}
-        if self.format == PLAIN_FORMAT:
-            groups = {f"input{index}": [array] for index, array in enumerate(arrays)}
-        for name, group in groups.items():
-            with (folder / name).open("wb") as file:
-                file.writelines(array.tobytes(order="C") for array in group)
-        return {name: folder / name for name in groups}
+    def write_inputs(self, folder: Path) -> Path:
+        """Writes the file that `to_json` refers to, and returns its path."""
+        with (folder / INPUTS_FILE).open("wb") as file:
+            file.writelines(
+                array.tobytes(order="C") for call in self.calls for array in call.inputs
+            )
+        return folder / INPUTS_FILE
 
-    def _described_calls(self, inputs_folder: str) -> dict[str, object]:
-        def described(array: Array, **place: object) -> dict[str, object]:
-            return {"dtype": array.dtype.name, "shape": array.shape, **place}
-
-        if self.format == PLAIN_FORMAT:
-            inputs = [
-                described(array, path=f"{inputs_folder}/input{index}")
-                for index, array in enumerate(self.inputs)
-            ]
-            return {"method": self.method, "inputs": inputs}
+    def to_json(self, remote_program: str, inputs_folder: str, timeout_s: float) -> str:
         calls = [
             {
                 "method": call.method,
                 "probe": call.probe,
-                "inputs": [described(array, bytes=array.nbytes) for array in call.inputs],
+                "inputs": [
+                    {"dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
+                    for array in call.inputs
+                ],
             }
             for call in self.calls
         ]
-        return {
-            "calls": calls,
-            "inputs_file": f"{inputs_folder}/{_ALL_INPUTS}",
-            "replay": bool(self.replay),
-            "shared_methods": list(self.shared_methods),
-        }
-
-    def to_json(self, remote_program: str, inputs_folder: str, timeout_s: float) -> str:
         return json.dumps(
             {
-                "format": self.format,
+                "format": JOB_FORMAT,
                 "model": remote_program,
-                **self._described_calls(inputs_folder),
+                "calls": calls,
+                "inputs_file": f"{inputs_folder}/{INPUTS_FILE}",
+                "replay": bool(self.replay),
+                "shared_methods": list(self.shared_methods),
                 "threads": self.threads,
                 "cores": list(self.cores),
                 "warmup": self.warmup or 0,
@@ -230,7 +215,7 @@ class Measurement(Record):
     iterations: Annotated[tuple[Iteration, ...], Field(min_length=1)]
     samples: tuple[Sample, ...]
     kernels: tuple[KernelCall, ...]
-    # A runner of release 0.1 reports none of the next six.
+    # The samples that release 0.1 stored have none of the next six.
     bursts: tuple[Burst, ...] = ()
     boot_origin_ns: NonNegativeInt = 0  # The time since boot at which the iterations' clock is 0.
     suspended_ns: NonNegativeInt = 0  # For this long the whole device slept.

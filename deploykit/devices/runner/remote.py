@@ -1,19 +1,21 @@
 """Runs jobs with the runner on a device."""
 
-import uuid
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
+from deploykit.devices.adb.reconnect import patience_s
 from deploykit.devices.base import Device
-from deploykit.devices.reconnect import patience_s
 from deploykit.devices.runner.bundle import Bundle
 from deploykit.devices.runner.crashes import diagnose, read_logcat
-from deploykit.devices.runner.protocol import Job, Measurement, read_measurement
+from deploykit.devices.runner.protocol import INPUTS_FILE, Job, Measurement, read_measurement
 from deploykit.devices.runner.supervisor import PID_FILE, stop_and_remove, supervised
 from deploykit.devices.store import Store
-from deploykit.formats.options import DEFAULT_TIMEOUT_S
+from deploykit.formats.config.options import DEFAULT_TIMEOUT_S
+from deploykit.formats.config.target import Feature
 from deploykit.support.errors import DeviceTimeoutError, RunnerError
 from deploykit.support.files import scratch_dir
 
 _LARGEST_RESULT_BYTES = 512 << 20
+_EXECUTED = TypeAdapter(dict[NonNegativeInt, tuple[Feature, ...]])
 
 
 class RemoteRunner:
@@ -21,37 +23,46 @@ class RemoteRunner:
         self.device = device
         self.bundle = bundle
         self.store = store or Store(device)
-        # The folders on the device, each with the calls whose inputs it holds.
-        self._inputs: list[tuple[Job, str]] = []
+        # The folder of each set of inputs, by their ids. Its job is kept, so that no id is reused.
+        self._inputs: dict[tuple[int, ...], tuple[str, Job]] = {}
 
     def stage(self, job: Job) -> tuple[str, str, str]:
         """Push what the device lacks; return where the bundle, the model and the inputs are."""
-        self.bundle.require_format("The program", job)
         bundle = self.store.put(self.bundle.files(), "the runner", public=True)
         model = self.store.put({"model": job.program}, "the model")
-        inputs = next((folder for seen, folder in self._inputs if _same_inputs(seen, job)), None)
-        if inputs is None:
-            inputs = self._put_inputs(job)
-            self._inputs.append((job, inputs))
-        return bundle, f"{model}/model", inputs
+        if (key := tuple(id(call.inputs) for call in job.calls)) not in self._inputs:
+            with scratch_dir() as local:
+                folder = self.store.put({INPUTS_FILE: job.write_inputs(local)}, "the inputs")
+            self._inputs[key] = folder, job
+        return bundle, f"{model}/model", self._inputs[key][0]
 
     def run(self, job: Job, timeout: float = DEFAULT_TIMEOUT_S) -> Measurement:
         bundle, model, inputs = self.stage(job)
-        work = f"{self.device.root}/jobs/{uuid.uuid4().hex}"
+        work = self.device.temporary_path()
         try:
-            with scratch_dir() as local:
-                (local / "job").write_text(job.to_json(model, inputs, timeout))
-                self.device.push(local / "job", f"{work}/job")
+            self.device.push_bytes(job.to_json(model, inputs, timeout).encode(), f"{work}/job")
             command = self.bundle.command(bundle, f"{work}/job", f"{work}/result")
             self._execute(command, work, timeout)
             return self._read(self.device.pull(f"{work}/result", _LARGEST_RESULT_BYTES), job)
         finally:
             self.device.clean_up(stop_and_remove(work))
 
-    def _put_inputs(self, job: Job) -> str:
-        with scratch_dir() as local:
-            files = job.write_inputs(local)
-            return self.store.put(files, "the inputs") if files else ""
+    def executed_features(self) -> dict[int, tuple[Feature, ...]]:
+        """Finds the features whose instructions execute, on each core that is not parked."""
+        folder = self.store.put(self.bundle.files(), "the runner")
+        command = self.bundle.command(folder, "--features")
+        done = self.device.shell(command, check=False)
+        last_line = done.output.strip().rpartition("\n")[2]
+        try:
+            return _EXECUTED.validate_json(last_line)
+        except ValidationError as error:
+            raise RunnerError(
+                self.device.id,
+                f"the runner does not start: {last_line[:200] or f'exit code {done.exit_code}'}.",
+                "Check that the device lets its shell run programs from /data/local/tmp.",
+                command=command,
+                output=done.output,
+            ) from error
 
     def _execute(self, command: str, work: str, timeout: float) -> None:
         script = supervised(command, work, patience_s())
@@ -84,9 +95,3 @@ class RemoteRunner:
                 "Check the device's free space, then try again.",
                 output=str(error),
             ) from error
-
-
-def _same_inputs(first: Job, second: Job) -> bool:
-    """Whether both jobs hold the very same arrays, and write them in the same way."""
-    one, other = ([id(call.inputs) for call in job.calls] for job in (first, second))
-    return first.format == second.format and one == other

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from deploykit.devices.direct import DirectDevice
+from deploykit.devices.adb.direct import DirectDevice
 from deploykit.devices.emulator.cores import qemu_cpu
 from deploykit.devices.virtual.image import INITRAMFS, KERNEL, TOOLSETS, phone_image
-from deploykit.formats.target import DEFAULT_TARGET, Target, TargetLike, load_target
+from deploykit.formats.config.target import DEFAULT_TARGET, Target, TargetLike, load_target
 from deploykit.support.documents import Record
 from deploykit.support.errors import BadInputError, DeviceError, SetupError
 from deploykit.support.files import cache_dir, write_atomically

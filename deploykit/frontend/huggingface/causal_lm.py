@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from deploykit.formats.config.options import ExportOptions
 from deploykit.formats.number_format import NumberFormat
-from deploykit.formats.options import ExportOptions
+from deploykit.frontend.data.spread import spread_part
 from deploykit.frontend.huggingface.text_files import Chat, read_passages
 from deploykit.frontend.methods import Method, Probe, WholeModel
-from deploykit.frontend.spread import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import step
 
-# Logits have a floor of their own, as a model keeps its perplexity far below the usual one.
-MIN_LOGITS_SQNR_DB = 5.0
+# This lies between what llama.cpp's usual 4-bit formats, q4_K_M and q4_0, cost an 8B model.
+_MAX_KL = 0.05
 _PROMPT = "Explain in a few sentences why the sky is blue."
 _TEXTS, _TEXT_TOKENS, _STEPS_AFTER_TEXT, _SCORED_TEXTS = 64, 160, 2, 2
 _PASSAGE_CHARACTERS = 16 * _TEXT_TOKENS  # A file is read in passages that fill a few texts each.
@@ -85,7 +85,8 @@ def causal_lm(
             for filled in (context // 2, context)
         ],
         constants=_runner_metadata(model, tokenizer, context, prefill),
-        defaults=ExportOptions(min_sqnr=MIN_LOGITS_SQNR_DB, check_slices=False),
+        output_kinds="logits",
+        defaults=ExportOptions(max_kl=_MAX_KL, check_slices=False),
         # A few tokens have huge activations, which no fixed scale and no fp16 sum can hold.
         avoid=(NumberFormat.INT8, NumberFormat.FP16),
     )

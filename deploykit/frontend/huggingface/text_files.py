@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from deploykit.frontend.spread import spread_part
+from deploykit.frontend.data.spread import spread_part
 
 Chat = list[dict[str, Any]]
 

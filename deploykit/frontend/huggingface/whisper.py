@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from deploykit.formats.options import ExportOptions
+from deploykit.formats.config.options import ExportOptions
+from deploykit.frontend.data.spread import spread_part
 from deploykit.frontend.huggingface.attention import KeyValueCache, Step, attend
 from deploykit.frontend.huggingface.logits import with_centred_logits
 from deploykit.frontend.methods import Method, Probe, WholeModel
-from deploykit.frontend.spread import spread_part
 from deploykit.support.errors import BadInputError
 from deploykit.support.tensors import Array
 
@@ -24,6 +24,8 @@ _SOUND_SUFFIXES = (
 )  # fmt: skip
 _MOST_PIECES = 8  # Of one long recording. Each costs a whole transcription.
 _PROMPT_TOKENS = 8  # One call of decode takes up to this many.
+# The SQNR is for the cache that encode fills, of which most stands for the padding's silence.
+_FLOORS = ExportOptions(min_sqnr=20.0, max_kl=0.01, check_slices=False)
 
 
 def whisper(model: Any, processor: Any = None, *, language: str = "en") -> WholeModel:
@@ -56,7 +58,8 @@ def whisper(model: Any, processor: Any = None, *, language: str = "en") -> Whole
         preprocess=speech.read,
         audio_seconds=lambda sample: len(speech.waveform(sample)) / speech.rate,
         probes=[Probe("decode", (one_token, torch.tensor([context - 1])), context)],
-        defaults=ExportOptions(min_sqnr=20.0, check_slices=False),
+        output_kinds={"decode": "logits"},
+        defaults=_FLOORS,
     )
 
 
@@ -156,7 +159,7 @@ class _Speech:
         return torch.from_numpy(extract(waveform, sampling_rate=self.rate).input_features)
 
     def _pieces(self, path: Path) -> Iterator[Array]:
-        from deploykit.frontend.sounds import sound_pieces  # It needs the huggingface extra.
+        from deploykit.frontend.data.sounds import sound_pieces  # It needs the huggingface extra.
 
         return sound_pieces(path, self.rate, self.processor.feature_extractor.n_samples)
 

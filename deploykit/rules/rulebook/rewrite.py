@@ -50,8 +50,7 @@ def _sweep(module: GraphModule, rule: Rule, context: Context) -> list[str]:
                 replace(node, replacement)
     if places:
         erase_dead_nodes(module.graph)
-        for node in list(module.graph.nodes):
-            simplify(node)
+        simplify(module.graph)
         _merge_repeats(module)
     return places
 

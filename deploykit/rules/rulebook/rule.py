@@ -1,28 +1,36 @@
 """What a rule's file defines, and what it is given.
 
-A file of deploykit/rules has a docstring, and `match(node, context)` if it rewrites a pattern or
-`inspect(survey)` if it only reports. It may set `PHASE`; `KERNELS`, a pattern for the names in a
-profile where its effect shows, if tune is to measure whether it pays; and `OPTIONAL`, if only tune
-is to apply it. `BACKENDS` names those that it serves, if not the default alone; `inspect` gets the
-survey of the first.
+A file of deploykit/rules has a docstring, `match(node, context)` if it rewrites a pattern, and
+`inspect(survey)` if the list of kernels shows what it finds. `check` reports what `inspect` finds,
+in a model and in a written program alike, so such a file imports torch only inside `match`. Without
+`inspect`, it reports where `match` applies. A program has no graph to match, so there it reports
+the ops of the docstring's `Ops:` section that run outside the delegate.
+
+A file may set `PHASE`; `KERNELS`, a pattern for the names in a profile where its effect shows, if
+tune is to measure whether it pays; and `OPTIONAL`, if only tune is to apply it. `BACKENDS` names
+those that it serves, if not the default alone; `inspect` gets the survey of the first.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from importlib import import_module
-from typing import Any
-
-from torch.fx import Node
+from typing import TYPE_CHECKING, Any
 
 from deploykit.backends.context import Context as Context
 from deploykit.formats.backend import DEFAULT_BACKEND
 from deploykit.formats.catalog import Explanation, explanations
 from deploykit.formats.findings import Severity
 from deploykit.formats.recipe import Recipe
-from deploykit.graph.builder import Builder
-from deploykit.graph.nodes import Origin
+from deploykit.graph.origin import Origin
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from deploykit.graph.builder import Builder
 
 # The cost model is good to about this, so a smaller gain is no reason to change a model.
 WORTHWHILE = 0.93
@@ -75,12 +83,12 @@ class Rule:
         return self.inspect if backend == self.backends[0] else None
 
 
-@cache
 def all_rules() -> tuple[Rule, ...]:
-    return tuple(map(_load, explanations()))
+    return tuple(map(load_rule, explanations()))
 
 
-def _load(explanation: Explanation) -> Rule:
+@cache
+def load_rule(explanation: Explanation) -> Rule:
     names = vars(import_module(f"deploykit.rules.{explanation.name.replace('-', '_')}"))
     return Rule(
         explanation,
@@ -91,6 +99,16 @@ def _load(explanation: Explanation) -> Rule:
         names.get("KERNELS"),
         names.get("BACKENDS", (DEFAULT_BACKEND,)),
     )
+
+
+def rules_for(backend: str) -> list[Rule]:
+    """Lists what `check` reports. An optional rule counts only for its first backend."""
+    return [
+        rule
+        for rule in all_rules()
+        if rule.inspector_for(backend)
+        or (rule.match and backend in rule.backends[: 1 if rule.optional else None])
+    ]
 
 
 def rules_of(recipe: Recipe, backend: str) -> list[Rule]:

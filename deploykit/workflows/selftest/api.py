@@ -7,7 +7,7 @@ from deploykit.bench.parts import open_part
 from deploykit.devices.discovery import default_device
 from deploykit.devices.pools.stations import named_stations
 from deploykit.formats.artifact import Artifact, load_artifact
-from deploykit.formats.target import load_target
+from deploykit.formats.config.target import load_target
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import write_atomically
 from deploykit.workflows.diagnosis import Diagnosis

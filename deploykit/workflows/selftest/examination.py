@@ -3,7 +3,6 @@
 import os
 import shlex
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,20 +11,26 @@ from typing import Any
 
 from deploykit.bench.subject import artifact_subject
 from deploykit.bench.throttling import calibration_core
-from deploykit.devices import conditions
 from deploykit.devices.base import Device
-from deploykit.devices.facts import QUESTIONS, Facts, ask, ask_awake, generic_target, parse_facts
 from deploykit.devices.host import HOST
-from deploykit.devices.power import NoEnergyError, find_meter
 from deploykit.devices.preparation import prepared
+from deploykit.devices.probing.facts import (
+    QUESTIONS,
+    Facts,
+    ask,
+    ask_awake,
+    generic_target,
+    parse_facts,
+)
 from deploykit.devices.runner.api import build_runner
-from deploykit.devices.runner.isa import OldRunnerError, executed_features
 from deploykit.devices.runner.remote import RemoteRunner
+from deploykit.devices.sensing import conditions
+from deploykit.devices.sensing.power import NoEnergyError, find_meter
 from deploykit.devices.turns import taking_turn
 from deploykit.formats.artifact import Artifact
 from deploykit.formats.backend import DEFAULT_BACKEND
-from deploykit.formats.options import BenchOptions, ExportOptions
-from deploykit.formats.target import Target
+from deploykit.formats.config.options import BenchOptions, ExportOptions
+from deploykit.formats.config.target import Target
 from deploykit.support.errors import DeploykitError, DeviceError, DeviceLostError
 from deploykit.support.files import scratch_dir
 from deploykit.support.progress import step
@@ -42,10 +47,9 @@ def examine(device: Device, artifact: Artifact | None) -> Recording:
     serials = ask(device, _SERIALS)["serials"].splitlines()
     names = [] if device.id == HOST else [device.id, device.id.rpartition(":")[0]]
     with scratch_dir() as scratch:
-        examination = _Examination(device, scratch)
-        examination.run(artifact)
+        recording = _Examination(device, scratch).run(artifact)
     secrets = dict.fromkeys([*serials, *names], "[removed]") | {f"{Path.home()}/": "~/"}
-    return examination.recording().anonymous(secrets)
+    return recording.anonymous(secrets)
 
 
 class _Examination:
@@ -58,17 +62,7 @@ class _Examination:
         self._trials: list[Trial] = []
         self._found: dict[str, Any] = {}
 
-    def recording(self) -> Recording:
-        return Recording(
-            deploykit=own_version(),
-            is_host=self._device.id == HOST,
-            answers=self._answers,
-            failures=self._failures,
-            trials=tuple(self._trials),
-            **self._found,
-        )
-
-    def run(self, artifact: Artifact | None) -> None:
+    def run(self, artifact: Artifact | None) -> Recording:
         bundle = usable = None
         # Building and exporting come first, so that they keep no other job from the device.
         with self._recorded("start"):
@@ -95,6 +89,14 @@ class _Examination:
             with self._recorded("energy"):
                 meter = find_meter(turn, conditions.parse_state(self._answers))
                 self._found["energy_source"] = meter.source
+        return Recording(
+            deploykit=own_version(),
+            is_host=self._device.id == HOST,
+            answers=self._answers,
+            failures=self._failures,
+            trials=tuple(self._trials),
+            **self._found,
+        )
 
     @property
     def _facts(self) -> Facts:
@@ -116,7 +118,7 @@ class _Examination:
         return Failure(message=message, remedy=error.remedy)
 
     def _push(self, turn: Device) -> None:
-        local, remote = self._scratch / "pushed", f"{turn.root}/jobs/{uuid.uuid4().hex}"
+        local, remote = self._scratch / "pushed", turn.temporary_path()
         local.write_bytes(os.urandom(_PUSHED_BYTES))
         try:
             start = time.perf_counter()
@@ -129,10 +131,7 @@ class _Examination:
         self._found["push_mb_per_s"] = _PUSHED_BYTES / 1e6 / seconds
 
     def _try_runner(self, runner: RemoteRunner, artifact: Artifact | None) -> None:
-        try:
-            self._found["executed"] = executed_features(runner)
-        except OldRunnerError as error:
-            self._failures["features"] = self._failure(error)
+        self._found["executed"] = runner.executed_features()
         self._found["runner"] = f"{runner.bundle.manifest.engine} for {runner.bundle.abi}"
         if artifact is None:
             return

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from deploykit.devices import conditions
-from deploykit.devices.facts import QUESTIONS, Facts, parse_facts
-from deploykit.devices.runner.isa import trapping_cores
-from deploykit.formats.options import DEFAULT_MIN_SQNR_DB
+from deploykit.devices.probing.cpuinfo import trapping_cores
+from deploykit.devices.probing.facts import QUESTIONS, Facts, parse_facts
+from deploykit.devices.sensing import conditions
+from deploykit.formats.config.options import DEFAULT_MIN_SQNR_DB
 from deploykit.workflows.diagnosis import Check, Diagnosis
-from deploykit.workflows.selftest.recording import Failure, Recording, Trial
+from deploykit.workflows.selftest.recording import Failure, Recording, Step, Trial
 
 _ALL = "every measurement"
 _NOT_RUN = "not tested, because no model ran"
-# A runner of release 0.1 lacks these, whatever the device has.
-_SINCE_FIRST_RELEASE = ("cycles", "cache misses", "idle CPU", "calibration loop")
 _COUNTERS = {
     "instructions": "instruction counts and their budgets",
     "cycles": "cycle counts",
@@ -54,11 +52,10 @@ def _basics(recording: Recording) -> Iterator[Check]:
     failures, rate = recording.failures, recording.push_mb_per_s
     if "turn" in failures:
         yield _failed("connection", failures["turn"])
-    for name, found in (
-        ("push", rate and f"a file came back intact, and went out at {rate:.1f} MB/s"),
-        ("start", recording.runner),
-    ):
-        failure = next((each for step, each in failures.items() if step == name), None)
+    pushed = rate and f"a file came back intact, and went out at {rate:.1f} MB/s"
+    findings: dict[Step, object] = {"push": pushed, "start": recording.runner}
+    for name, found in findings.items():
+        failure = failures.get(name)
         yield _failed(name, failure) if failure else _either(name, _ALL, found, "not tested")
 
 
@@ -109,8 +106,6 @@ def _pinning(ran: Sequence[Trial]) -> Check:
 
 def _from_the_runner(recording: Recording, facts: Facts, ran: Sequence[Trial]) -> Iterator[Check]:
     def seen(name: str, purpose: str, found: str | None, reason: str) -> Check:
-        if name in _SINCE_FIRST_RELEASE and "features" in recording.failures:
-            reason = "this runner is from an earlier release"
         return _either(name, purpose, found, reason if ran else _NOT_RUN)
 
     timed = "wall and CPU time of each call" if ran and not facts.emulated else None
@@ -170,11 +165,9 @@ def _from_android(recording: Recording, state: conditions.State) -> Iterator[Che
 
 
 def _either(name: str, purpose: str, found: object, reason: str) -> Check:
-    return (
-        Check(name, purpose, str(found))
-        if found
-        else Check(name, purpose, None, unavailable=reason)
-    )
+    if found:
+        return Check(name, purpose, str(found))
+    return Check(name, purpose, None, unavailable=reason)
 
 
 def _failed(name: str, failure: Failure) -> Check:

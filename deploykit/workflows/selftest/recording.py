@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
 
 from deploykit.devices.base import printable
+from deploykit.formats.config.target import Feature
 from deploykit.formats.results import Clocks, EnergySource
-from deploykit.formats.target import Feature
 from deploykit.support.accuracy import MAX_SQNR_DB
 from deploykit.support.documents import Record, read_document
 from deploykit.support.errors import BadInputError
 
 _Text = Annotated[str, AfterValidator(printable)]
+# Only the recordings of release 0.2 can have a failure under "features".
 Step = Literal["turn", "push", "start", "features", "model", "energy"]
 # Vendors add to `dumpsys battery` what they like, the battery's serial number included.
 _BATTERY_LINE = re.compile(

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.bench.session import Session
-from deploykit.devices.facts import Facts, probe
 from deploykit.devices.pools.stations import assign
+from deploykit.devices.probing.facts import Facts, probe
 from deploykit.devices.runner.api import build_runner
 from deploykit.exporting.api import open_exporter
 from deploykit.formats.artifact import require_artifact_folder
 from deploykit.formats.case import require_method
-from deploykit.formats.options import DEFAULT_TIMEOUT_S, BenchOptions, ExportOptions
+from deploykit.formats.config.options import DEFAULT_TIMEOUT_S, BenchOptions, ExportOptions
+from deploykit.formats.config.source import ModelSource
+from deploykit.formats.config.target import Target, TargetLike, load_target
 from deploykit.formats.recipe import Recipe, as_tuned
-from deploykit.formats.source import ModelSource
-from deploykit.formats.target import Target, TargetLike, load_target
 from deploykit.formats.trials import COUNTED, Objective, Tuning
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import cache_dir, combined_digest
@@ -49,7 +49,10 @@ def tune(
     source, folder = ModelSource.parse(model), Path(output)
     options = as_tuned(options or ExportOptions())
     require_artifact_folder(folder)
-    start, wanted = Recipe.of(options), BenchOptions(threads=threads, timeout_s=timeout_s)
+    start, wanted = (
+        Recipe.of(options).but(plan=None),
+        BenchOptions(threads=threads, timeout_s=timeout_s),
+    )
     with ExitStack() as stack:
         named = [load_target(target)] if target else []
         ((station, hardware),) = assign([device] if device else [], named, stack)
@@ -57,7 +60,7 @@ def tune(
             raise station.failure
         bundle = build_runner(hardware.abi, options.backend)
         exporter = stack.enter_context(open_exporter(source, hardware, options))
-        require_method(source.name, method, exporter.named_methods)
+        require_method(source.name, method, exporter.methods.named)
         connection = stack.enter_context(station.connect())
         facts = station.facts or probe(connection)
         ranking = _objective(objective, facts)
@@ -73,12 +76,11 @@ def tune(
             counts = _thread_counts(threads, hardware, facts, ranking)
             search = Search(exporter, bundle, referee, ranking, counts, deadline)
             winner, gain = search.run(start)
-        recipe = winner.recipe.tuned_for(options, hardware.name, winner.threads)
-        artifact = exporter.publish(winner.artifact, recipe, folder)
+        artifact = exporter.publish(winner.artifact, folder, winner.threads)
         if not search.untried:
             journal.unlink(missing_ok=True)
     trials, untried = tuple(search.trials), tuple(search.untried)
-    return Tuning(artifact, recipe, station.id, ranking, trials, gain, untried)
+    return Tuning(artifact, artifact.recipe(), station.id, ranking, trials, gain, untried)
 
 
 def _objective(asked: Objective | None, facts: Facts) -> Objective:

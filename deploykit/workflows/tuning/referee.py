@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from deploykit.bench import statistics
+from deploykit.bench.judging import statistics
 from deploykit.bench.series import Series
 from deploykit.bench.session import Session
 from deploykit.bench.subject import Subject, artifact_subject

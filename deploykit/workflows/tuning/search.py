@@ -9,6 +9,7 @@ from deploykit.exporting.exporter import Exporter
 from deploykit.formats.number_format import AUTO, STOCK_FORMATS
 from deploykit.formats.recipe import Recipe
 from deploykit.formats.trials import Objective, Trial
+from deploykit.support.accuracy import MAX_SQNR_DB
 from deploykit.support.errors import DeviceTimeoutError, RunnerError, VerificationError
 from deploykit.support.progress import step
 from deploykit.workflows.tuning.changes import Change, promising_changes
@@ -39,7 +40,6 @@ class Search:
 
     def run(self, start: Recipe) -> tuple[Candidate, float | None]:
         """Returns the winner, and its gain over the best stock export, which is always tried."""
-        start = self.exporter.within_drop(start)
         best, stock = self._try(Change(f"deploykit, {start.precision}", start), None), None
         for precision in STOCK_FORMATS:
             if start.precision in (AUTO, precision):
@@ -104,13 +104,27 @@ class Search:
         self.trials.append(replace(trial, kept=kept))
         return challenger if wins else None
 
+    def _exported(self, change: Change, threads: int) -> Candidate:
+        """Only the first search runs evaluate(). The others aim as high as it had to."""
+        recipe, is_first = change.recipe, not self.trials
+        artifact = self.exporter.candidate(recipe, keeps_metric=is_first)
+        if is_first and (plan := artifact.recipe().plan) and plan.extra_db != 0:
+            extra_db = MAX_SQNR_DB if plan.extra_db is None else plan.extra_db
+            recipe = recipe.but(
+                plan_sqnr=(recipe.plan_sqnr or self.exporter.options.min_sqnr) + extra_db
+            )
+        return Candidate(recipe, artifact, threads)
+
     def _measure(
         self, change: Change, best: Candidate | None, threads: int
     ) -> tuple[Trial, Candidate | None]:
         name = change.description
         if change.added_rule and change.added_rule not in self.exporter.rules_used(change.recipe):
             return Trial(name, problem="it matches nothing in this model"), None
-        challenger = Candidate(change.recipe, self.exporter.candidate(change.recipe), threads)
+        is_same = best and best.recipe == change.recipe
+        challenger = (
+            replace(best, threads=threads) if best and is_same else self._exported(change, threads)
+        )
         checked = challenger.artifact.manifest.verification
         if checked.problem:
             return Trial(name, sqnr_db=checked.sqnr_db, problem=checked.problem), None
@@ -120,7 +134,7 @@ class Search:
         score = self.referee.compare(challenger, best or challenger)
         sqnr = min(checked.sqnr_db, score.sqnr_db)
         trial = Trial(name, value=score.value, ratio=score.ratio if best else None, sqnr_db=sqnr)
-        if sqnr < self.exporter.options.min_sqnr:
+        if score.sqnr_db < (checked.min_sqnr_db or 0):
             trial = replace(trial, problem="it is below the floor on the device")
         # An export for timing only was fitted to the input that its SQNR is taken on.
         return replace(trial, sqnr_db=None) if checked.timing_only else trial, challenger

@@ -1,0 +1,1 @@
+"""Which kernels XNNPACK has, and what they cost."""

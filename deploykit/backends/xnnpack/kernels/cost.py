@@ -1,0 +1,44 @@
+"""What the layers and conversions of a graph cost on a CPU."""
+
+import math
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from deploykit.backends.xnnpack.kernels.kernel_costs import (
+    KernelCosts,
+    Work,
+    convolution_work,
+    product_work,
+)
+from deploykit.formats.number_format import NumberFormat
+from deploykit.graph.linear_maps import LinearMap
+from deploykit.graph.nodes import elements, shape
+from deploykit.quantization.transforms.bases import BLOCK, Basis
+
+
+@dataclass(frozen=True)
+class Cpu(KernelCosts):
+    def linear_map(self, layer: LinearMap, pixels: int, precision: NumberFormat) -> float:
+        """Estimates the cost of a layer, which need not be in any graph yet."""
+        weight = tuple(layer.weight.shape)
+        if layer.transposed:
+            taps = max(1, round(layer.taps / math.prod(layer.stride)))
+            sizes = (pixels, weight[1], layer.outputs // layer.groups, taps, layer.groups)
+            return self.cost(Work("igemm", sizes), precision)
+        work = convolution_work(weight, layer.groups, pixels, pointwise=layer.is_pointwise)
+        return self.cost(work, precision)
+
+    def change_of_basis(self, source: Node, basis: Basis) -> float:
+        count = elements(source)
+        sizes = (count, count // shape(source)[-1])
+        passes = {"add": basis.shift, "mul": basis.scale}
+        steps = [Work(kernel, sizes) for kernel, operand in passes.items() if operand is not None]
+        if basis.rotates:
+            steps += [product_work(count // BLOCK, BLOCK, BLOCK), *[Work("copy", (count, 0))] * 2]
+        return sum(map(self.cost, steps))
+
+    def conversion(self, tensor: Node, source: NumberFormat, result: NumberFormat) -> float:
+        cost = self.stream(f"to_{result}", elements(tensor), source)
+        # XNNPACK is given no cast between floats, so the data leaves the delegate and comes back.
+        return cost if NumberFormat.INT8 in (source, result) else cost + self.partition_cost

@@ -1,0 +1,1 @@
+"""Turns a planned graph into a .pte, and steers around ExecuTorch's faults."""

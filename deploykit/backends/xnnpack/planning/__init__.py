@@ -1,0 +1,1 @@
+"""Chooses a number format for each of XNNPACK's kernels."""

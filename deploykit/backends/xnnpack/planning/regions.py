@@ -1,0 +1,48 @@
+"""Says which layers of a plan did not get their cheapest format, and why."""
+
+from deploykit.backends.xnnpack.kernels.units import Kind, Unit
+from deploykit.backends.xnnpack.planning.planner import Planner
+from deploykit.backends.xnnpack.planning.qparams import UnitFormats
+from deploykit.backends.xnnpack.planning.sensitivity import Noise
+from deploykit.formats.manifest import FloatRegion
+from deploykit.formats.number_format import NumberFormat
+from deploykit.formats.plan import KEPT_BY_RECIPE
+from deploykit.graph.nodes import FLOAT_ONLY, label
+
+
+def float_regions(
+    plan: UnitFormats, planner: Planner, noise: Noise | None
+) -> tuple[FloatRegion, ...]:
+    """The most sensitive come first. A plan that is replayed has no estimate of its noise."""
+    found: dict[str, tuple[float, FloatRegion]] = {}
+    for unit, precision in plan.items():
+        name, reason = label(unit.head), _reason(unit, precision, planner, noise)
+        if reason and (unit.kind is Kind.LINEAR_MAP or name not in found):
+            share, text = reason
+            found[name] = (share, FloatRegion(module=name, precision=precision.value, reason=text))
+    return tuple(region for _, region in sorted(found.values(), key=lambda entry: -entry[0]))
+
+
+def _reason(
+    unit: Unit, precision: NumberFormat, planner: Planner, noise: Noise | None
+) -> tuple[float, str] | None:
+    """Returns the share of the allowed error saved by leaving the cheapest format, and why."""
+    choices, wanted = planner.choices[unit], planner.cheapest[unit]
+    had_choice = unit.kind is Kind.LINEAR_MAP or not planner.formats.keeps_activations
+    if choices.restriction and had_choice and unit.kind is not Kind.OUTSIDE:
+        return 0.0, choices.restriction
+    demoted = precision not in (wanted, NumberFormat.INT8) and wanted is not NumberFormat.FP32
+    if not (unit.kind is Kind.LINEAR_MAP and demoted) or unit.head.meta.get(FLOAT_ONLY):
+        return None
+    if noise is None:
+        return 0.0, KEPT_BY_RECIPE
+    shares = {
+        option: noise.of_unit[unit, option] + noise.of_tensor[unit.inputs[0], option.activations]
+        for option in (wanted, NumberFormat.INT8_DYNAMIC)
+        if option is not precision and option in choices.precisions
+    }
+    others = "".join(
+        f", in {other} {shares[other]:,.0%}" for other in shares if other is not wanted
+    )
+    said = f"in {wanted} it would cause {shares[wanted]:,.0%} of the error allowed{others}"
+    return shares[wanted], said

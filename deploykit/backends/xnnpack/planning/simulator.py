@@ -1,0 +1,70 @@
+"""Runs a graph in PyTorch with the roundings of a plan, to judge the plan without lowering it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
+
+from deploykit.backends.xnnpack.kernels.units import Kind, Unit
+from deploykit.backends.xnnpack.lowering.half import SMALLEST_FP16
+from deploykit.backends.xnnpack.lowering.quantize import rounded_layer
+from deploykit.backends.xnnpack.planning.half_sums import summation_error
+from deploykit.backends.xnnpack.planning.qparams import UnitFormats, assign_qparams
+from deploykit.formats.number_format import NumberFormat
+from deploykit.graph.linear_maps import LinearMap
+from deploykit.graph.nodes import is_float, op_name
+from deploykit.quantization.calibration import Ranges
+from deploykit.quantization.int8 import rounded_dynamically
+
+
+class Simulator(Interpreter):
+    """Follows XNNPACK on ARM, whose fp16 kernels are less exact than this computer's."""
+
+    def __init__(self, module: GraphModule, plan: UnitFormats, ranges: Ranges) -> None:
+        super().__init__(module)
+        self._plan, self._qparams = plan, assign_qparams(plan, ranges)
+        self._units = {node: unit for unit in plan for node in unit.nodes}
+        self._in_int8 = {unit.output for unit in plan if plan[unit] is NumberFormat.INT8}
+        self._generator = torch.Generator().manual_seed(0)
+        self._weights: dict[Node, tuple[Tensor, Tensor | None]] = {}  # Rounded once for all calls.
+
+    def run_node(self, n: Node) -> Any:
+        unit = self._units.get(n)
+        if unit is None or (precision := self._plan[unit]) is NumberFormat.FP32:
+            return super().run_node(n)
+        if precision is NumberFormat.FP16:
+            return self._in_half(n, super().run_node(n))
+        result = self._with_rounded_operands(n, unit, precision)
+        is_gate = unit.kind is Kind.GATED_TABLE and n is unit.nodes[-2]
+        is_stored = precision is NumberFormat.INT8 and (n is unit.output or is_gate)
+        return self._qparams[n].round(result) if is_stored else result
+
+    def _with_rounded_operands(self, node: Node, unit: Unit, precision: NumberFormat) -> Any:
+        layer = LinearMap.of(node)
+
+        def operand(source: Node) -> Any:
+            value = self.env[source]
+            if precision is not NumberFormat.INT8:
+                is_input = layer and source is layer.input
+                return rounded_dynamically(value, per_row=not layer.kernel) if is_input else value  # type: ignore[union-attr]
+            is_ready = source in self._in_int8 or source in unit.nodes
+            qparams = None if is_ready else self._qparams.get(source)
+            return qparams.round(value) if qparams else value
+
+        args: Any = map_arg(node.args, operand)
+        if layer:
+            if node not in self._weights:
+                self._weights[node] = rounded_layer(node, layer, precision)
+            args = (args[0], *self._weights[node], *args[3:])
+        assert callable(node.target)
+        return node.target(*args, **map_arg(node.kwargs, operand))
+
+    def _in_half(self, node: Node, result: Any) -> Any:
+        if op_name(node) in ("linear", "convolution", "bmm"):
+            deviation = summation_error(node, self.env, result)
+            result = result + deviation * torch.randn(result.shape, generator=self._generator)
+        if not is_float(node):
+            return result
+        return torch.nn.functional.hardshrink(result.half().float(), SMALLEST_FP16)

@@ -1,0 +1,1 @@
+"""Finds the kernels that a program or a partitioned graph runs."""

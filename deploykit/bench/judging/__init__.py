@@ -1,0 +1,1 @@
+"""From measurements to verdicts: statistics, baselines and budgets."""

@@ -1,0 +1,1 @@
+"""`deploykit check`: what will be slow in a model or a program."""

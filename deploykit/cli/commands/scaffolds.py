@@ -1,0 +1,53 @@
+"""The commands that write source files into the user's project or app."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+import deploykit
+from deploykit.cli.command import Command
+from deploykit.cli.options import PATH
+
+
+@click.command(cls=Command)
+@click.argument("folder", type=PATH, default=".")
+@click.option("--ci", is_flag=True, help="Also write a GitHub Actions workflow.")
+def init(folder: Path, ci: bool) -> None:
+    """Write a model file and a project file to start from.
+
+    They go into FOLDER, which is this one by default, and run as they are. No file that exists
+    is changed.
+    """
+    result = deploykit.init(folder, ci=ci)
+    lines = [f"Wrote {path}." for path in result.written]
+    lines += [f"Kept {path}, which exists already." for path in result.kept]
+    if any(path.suffix == ".yml" for path in result.written):
+        lines.append("The workflow needs one variable, which its first lines describe.")
+    if any(path.suffix == ".toml" for path in result.written):
+        enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+        lines.append(f"Try it with `{enter}deploykit push-and-bench`.")
+        lines.append("Put your own model in model.py, and its budgets in deploykit.toml.")
+    click.echo("\n".join(lines))
+
+
+@click.command(cls=Command)
+@click.argument("artifact", type=PATH)
+@click.option("--package", required=True, help="The Kotlin package, such as com.example.app.")
+@click.option("--class", "class_name", help="The name of the class. Default: the model's.")
+@click.option("--run", type=PATH, help="Use the thread count that measured best in this run.")
+@click.option(
+    "-o", "--output", type=PATH, required=True, help="The app's src folder, or a new folder."
+)
+def handoff(artifact: Path, output: Path, **choices: Any) -> None:
+    """Write a Kotlin class and its test for an Android app.
+
+    ARTIFACT is a folder that `deploykit export` wrote. The class has a typed function for each
+    of its methods. The instrumented test runs the artifact's samples through that class.
+    """
+    written = deploykit.handoff(artifact, output, **choices)
+    click.echo(f"Wrote {written.class_file}\nWrote {written.test_file}")
+    click.echo(f"Wrote the model and {len(written.files) - 3} sample tensor(s) as assets.")
+    click.echo("Add these to the dependencies in the app's build.gradle.kts:")
+    click.echo("\n".join([*(f"  {line}" for line in written.gradle), *written.notes]))

@@ -1,0 +1,1 @@
+"""Finds out what hardware a device has."""

@@ -1,0 +1,1 @@
+"""Reads a device's heat, battery and power."""

@@ -1,0 +1,1 @@
+"""What users configure: options, targets, projects and the source of a model."""

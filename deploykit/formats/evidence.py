@@ -1,0 +1,55 @@
+"""What an output means, and how it fared on the samples that only tested the written file."""
+
+from enum import StrEnum
+
+from deploykit.support.documents import Record
+
+
+class OutputKind(StrEnum):
+    SIGNAL = "signal"  # This is any output of which nothing is known.
+    LOGITS = "logits"
+    EMBEDDING = "embedding"
+    DETECTIONS = "detections"
+
+
+class Evidence(Record):
+    """The figures are KL divergences for logits, and decibels for every other kind."""
+
+    output: str  # With named methods, it is METHOD.OUTPUT.
+    kind: OutputKind
+    samples: int  # So many test samples set no range and steered no plan.
+    value: float  # It is the mean for logits, and otherwise the worst.
+    floor: float
+    bound: float | None = None  # With 95% confidence, the mean KL of new inputs is below this.
+    decisions: int = 0
+    changed_decisions: int = 0  # None of these was clear, or the plan would have failed.
+    plans_rejected: int = 0  # So many earlier plans missed a floor on these samples.
+    arm_loss_db: float = 0.0  # fp16 lost so much more on ARM than on the host, which ran the tests.
+
+    def __str__(self) -> str:
+        """Says what was measured, on how many samples, and what that allows one to expect."""
+        tests = f"{self.samples} test sample{'s' * (self.samples > 1)}"
+        if self.plans_rejected:
+            tests += f", which ruled out {self.plans_rejected} earlier plan(s)"
+        if self.kind is OutputKind.LOGITS:
+            same = f"{self.decisions - self.changed_decisions} of {self.decisions}"
+            measured = f"a mean KL divergence of {self.value:.2g} (at most {self.floor:g} allowed)"
+            measured += f" and the same class in {same} decisions"
+            expected = "one sample allows no forecast"
+            if self.bound is not None:
+                on_arm = self.bound * 10 ** (self.arm_loss_db / 10)
+                expected = f"on similar inputs, expect a mean below {on_arm:.2g}"
+        else:
+            measured = f"{self._figure(self.value)} at worst ({self._figure(self.floor)} required)"
+            # A plan that had to pass on these samples is likelier to be lucky on them.
+            reached = self.value - self.arm_loss_db
+            below = self._figure(min(reached, self.floor) if self.plans_rejected else reached)
+            expected = f"expect up to 1 in {self.samples + 1} similar inputs below {below}"
+        if self.arm_loss_db:
+            expected += f", as fp16 loses {self.arm_loss_db:.1f} dB more on ARM"
+        return f"{self.output} has {measured} on {tests}; {expected}"
+
+    def _figure(self, decibels: float) -> str:
+        if self.kind is OutputKind.EMBEDDING:
+            return f"cosine {1 - 10 ** (-decibels / 10) / 2:.5f}"
+        return f"{decibels:.1f} dB"

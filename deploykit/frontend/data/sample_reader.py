@@ -1,0 +1,195 @@
+"""Reads the samples of one method from calibration(), a file or a folder."""
+
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deploykit.formats.config.options import IMAGE_SETTINGS, ExportOptions
+from deploykit.frontend.data.array_files import open_arrays
+from deploykit.frontend.data.media_files import MediaFiles
+from deploykit.frontend.data.photos import PHOTO_FORMATS, PhotoReader, is_photo
+from deploykit.frontend.data.sample_files import FORMS, SUFFIXES, Spool, find_files, tensor_files
+from deploykit.frontend.data.sample_limits import limited
+from deploykit.frontend.data.skipped_files import SkippedFiles
+from deploykit.frontend.model import Model
+from deploykit.frontend.structure import Tensors, warn_of_unused
+from deploykit.frontend.user_code import blamed_on
+from deploykit.support.errors import BadInputError
+from deploykit.support.progress import warn_once
+from deploykit.support.tensors import Array, TensorSpec, goes_by_name
+
+_OWN_CODE = "have preprocess(path) in the model file read them"
+
+Raw = tuple[str, list[Any]]  # Where it came from, and one value for each input.
+
+
+class SampleReader:
+    """Every pass over it gives the same samples in the same order."""
+
+    def __init__(
+        self,
+        model: Model,
+        specs: Sequence[TensorSpec],
+        smallest: Sequence[Sequence[int]],
+        conform: Callable[[list[Any], str], Tensors],
+        path: Path | None,
+        options: ExportOptions,
+    ) -> None:
+        self.model, self.specs, self._smallest, self.conform = model, specs, smallest, conform
+        self._files: list[Path] = []
+        self._spool: Spool | None = None
+        self._has_photos = False
+        read = self._open(path, options) if path else 0
+        if model.calibration and not path:
+            self._keep(
+                self._from_hook(), "calibration()", "Make it end after a few hundred samples."
+            )
+        others = options.declared().keys() - IMAGE_SETTINGS
+        if not self._has_photos and (unused := options.flags(beside=others)):
+            warn_once(f"--calibration gives no photographs, so {unused} does nothing.")
+        in_folder = path and path.is_dir() and f"{read} file(s) in {path}"
+        self.source = str(in_folder or path or "calibration()")
+
+    def __iter__(self) -> Iterator[Tensors]:
+        yield from self._spool or ()
+        for file in self._files:
+            with blamed_on(f"Reading {file}", f"{FORMS} They may hold only tensors."):
+                is_torch = file.suffix.lower() in (".pt", ".pth")
+                raw = self._from_torch(file) if is_torch else self._from_numpy(file)
+                yield from (self.conform(values, origin) for origin, values in raw)
+
+    def _open(self, path: Path, options: ExportOptions) -> int:
+        """Chooses between photographs, preprocess() and tensors. Returns how many files it took."""
+        files, preprocess = find_files(path), self.model.preprocess
+        tensors, photos = tensor_files(path, files), list(filter(is_photo, files))
+        if photos and (options.given.keys() & IMAGE_SETTINGS or not (preprocess or tensors)):
+            reader, self._has_photos = PhotoReader(self.model.signature, options), True
+            remedy = f"Convert those files to {PHOTO_FORMATS}, or {_OWN_CODE}."
+            self._account(path, files, photos, remedy)
+            return len(self._decode(MediaFiles(photos, reader, are_photos=True), path).read)
+        if preprocess:
+            media = self._decode(MediaFiles(files, preprocess), path)
+            if media.read or not tensors:
+                media.account(path, self)
+                return len(media.read)
+            media.warn_of_failures()
+            warn_once(f"preprocess() takes nothing in {path.name}, which is read as tensors.")
+        self._files, remedy = tensors, f"{FORMS} For other files, {_OWN_CODE}."
+        if photos:
+            remedy = "To read the photographs instead, pass --image-normalize."
+            warn_once(f"{path.name} holds tensors and photographs. {remedy}")
+        elif len(tensors) < len([file for file in files if file.suffix.lower() in SUFFIXES]):
+            remedy = "Subfolders are read only if the folder has no tensor files of its own."
+        self._account(path, files, tensors, remedy)
+        return len(tensors)
+
+    def _account(self, path: Path, files: list[Path], read: list[Path], remedy: str) -> None:
+        """Refuses the folder if most of it is not read, and else warns of the rest."""
+        others = dict.fromkeys(set(files) - set(read), 1)
+        skipped = SkippedFiles(path, files, dict.fromkeys(read, 1), others)
+        skipped.require_minority(self, remedy)
+        skipped.warn()
+
+    def _decode(self, media: MediaFiles, path: Path) -> MediaFiles:
+        self._keep(self._from_media(media), str(path), "Use fewer or smaller samples.")
+        return media
+
+    def _keep(self, raw: Iterable[Raw], source: str, remedy: str) -> None:
+        self._spool = Spool(
+            (self.conform(values, origin) for origin, values in raw), source, remedy
+        )
+
+    def _from_media(self, media: MediaFiles) -> Iterator[Raw]:
+        """A file usually gives one row, so a model with a larger batch gets several files."""
+        batch = self._smallest[0][0] if self._smallest[0] else 1
+        rows: list[list[Array]] = []
+        waiting = 0
+        for file, item in media:
+            origin = f"The sample from {file}"
+            with blamed_on(origin, "Have preprocess() return tensors, as the example has them."):
+                values = [as_array(value) for value in self.model.signature.flatten(item)]
+            require_count(values, self.specs, origin)
+            row = list(map(_as_row, values, self.model.signature.example))
+            if batch == 1 or any(value is None for value in row):
+                yield from self._unstack(values, origin)
+                continue
+            rows, waiting = [*rows, cast(list[Array], row)][-batch:], (waiting + 1) % batch
+            if not waiting:
+                yield origin, list(map(np.stack, zip(*rows, strict=True)))
+        if waiting:  # A last batch that would be short takes some rows again.
+            filled = islice(cycle(rows), batch)
+            yield origin, list(map(np.stack, zip(*filled, strict=True)))
+
+    def _from_hook(self) -> Iterator[Raw]:
+        assert self.model.calibration is not None
+        with blamed_on("calibration()"):
+            for index, item in enumerate(limited(self.model.calibration(), "calibration()")):
+                values = self.model.signature.flatten(item)
+                yield from self._unstack(values, f"Sample {index} of calibration()")
+
+    def _from_torch(self, file: Path) -> Iterator[Raw]:
+        content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        # A list is many samples, unless it is plainly the tensors of one.
+        many = isinstance(content, list | tuple) and (
+            len(self.specs) == 1 or not all(isinstance(item, Tensor) for item in content)
+        )
+        for item in content if many else [content]:
+            yield from self._unstack(self.model.signature.flatten(item), f"A sample of {file}")
+
+    def _from_numpy(self, file: Path) -> Iterator[Raw]:
+        names = [spec.name for spec in self.specs]
+        with open_arrays(file) as arrays:
+            if goes_by_name(list(arrays), names, str(file)):
+                warn_of_unused(arrays, names)
+                groups = [[arrays[name] for name in names]]
+            elif len(names) == 1:
+                groups = [[array] for array in arrays.values()]
+            else:
+                groups = [list(arrays.values())]
+            for group in groups:
+                yield from self._unstack(group, f"A sample of {file}")
+
+    def _unstack(self, values: list[Any], origin: str) -> Iterator[Raw]:
+        """One sample, or many that are stacked or batched along the first axis."""
+        require_count(values, self.specs, origin)
+        values = [value if hasattr(value, "shape") else np.asarray(value) for value in values]
+        shapes = [tuple(value.shape) for value in values]
+        pairs = list(zip(self.specs, shapes, strict=True))
+        single = all(spec.admits(shape) or spec.admits((1, *shape)) for spec, shape in pairs)
+        if single or not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+            yield origin, [value[:] if value.shape else value[()] for value in values]
+            return
+        first, shape = pairs[0]
+        stacked = len(shape) != len(first.shape)
+        batch = 1 if stacked else self._smallest[0][0]
+        # A last batch that would be short takes some rows of the one before it again.
+        for start in (max(0, min(row, shape[0] - batch)) for row in range(0, shape[0], batch)):
+            rows = [value[start : start + batch] for value in values]
+            yield origin, [row[0] for row in rows] if stacked else rows
+
+
+def require_count(values: Iterable[Any], specs: Sequence[TensorSpec], origin: str) -> None:
+    if (count := len(list(values))) != len(specs):
+        wanted = ", ".join(f"{spec.name} {spec}" for spec in specs)
+        raise BadInputError(
+            f"{origin} has {count} tensors, but the model takes {len(specs)}: {wanted}.",
+            "Give every input, by name or in order, and leave labels out.",
+        )
+
+
+def _as_row(array: Array, example: Tensor) -> Array | None:
+    """Returns the array without a batch axis, if it is like one row of the example."""
+    row_shape = tuple(example.shape[1:])
+    return array.reshape(row_shape) if array.shape in (row_shape, (1, *row_shape)) else None
+
+
+def as_array(value: Any) -> Array:
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)

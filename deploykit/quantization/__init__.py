@@ -1,0 +1,1 @@
+"""The parts of quantization that know no backend."""

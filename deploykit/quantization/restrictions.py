@@ -1,0 +1,114 @@
+"""Keeps number formats away from tensors whose values the calibration data does not show."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from deploykit.formats.number_format import AllowedFormats, NumberFormat
+from deploykit.frontend.data.noise import noise_like
+from deploykit.frontend.structure import Tensors
+from deploykit.graph.linear_maps import LinearMap
+from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name
+from deploykit.graph.running import CallWithState, run_watched
+from deploykit.verification.calls import Schedule
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_LOSSY = frozenset(NumberFormat) - {NumberFormat.FP32}
+# Where the example is a placeholder around 1, the app may pass pixels or even 16-bit sound.
+_LOUDER = 2.0**15
+FP16_PEAK = 1e4  # This leaves room for unseen inputs and partial sums below fp16's largest value.
+
+
+@dataclass(frozen=True)
+class Restriction:
+    barred: frozenset[NumberFormat]
+    reason: str
+
+
+_AFTER_MOVING_STATE = Restriction(
+    frozenset({NumberFormat.INT8}),
+    "it follows state that is still moving when the data ends, so no fixed range would hold",
+)
+ON_ARM = Restriction(frozenset({NumberFormat.FP16}), "in fp16 it is far less exact on ARM")
+_UPDATE = Restriction(_LOSSY, "it updates slowly moving state, in which rounding errors add up")
+# Raw features can differ in scale by any factor, and one int8 scale would erase the smaller ones.
+_FIRST_LAYER = Restriction(_LOSSY, "it reads the model's input, of which no real sample is known")
+_OF_ANY_SCALE = Restriction(
+    frozenset({NumberFormat.FP16}), "it grows with the model's input, whose real scale is unknown"
+)
+
+
+def find_restrictions(
+    module: GraphModule, formats: AllowedFormats, schedule: Schedule
+) -> dict[Node, list[Restriction]]:
+    graph, found = module.graph, defaultdict[Node, list[Restriction]](list)
+    after_state = _downstream(graph, schedule.moving_state)
+    groups: dict[Restriction, Iterable[Node]] = {
+        _AFTER_MOVING_STATE: after_state,
+        _UPDATE: _updates(graph, schedule.moving_state, after_state),
+    }
+    if not (schedule.held_out or formats.named):
+        if NumberFormat.FP16 in formats:
+            groups[_OF_ANY_SCALE] = _overflowing(module, schedule.standalone(0))
+        groups[_FIRST_LAYER] = _first_layers(graph)
+    for restriction, nodes in groups.items():
+        for node in nodes:
+            found[node].append(restriction)
+    return dict(found)
+
+
+def _downstream(graph: Graph, state: Collection[str]) -> set[Node]:
+    found = {node for node in graph.find_nodes(op="get_attr") if node.target in state}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _updates(graph: Graph, state: Collection[str], downstream: Collection[Node]) -> set[Node]:
+    """Finds the arithmetic that makes the next value of some state from its last one."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    sources = {node.args[1] for node in writes if node.args[0].target in state}
+    found = set[Node]()
+    for node in reversed(graph.nodes):
+        feeds_state = node in sources or not found.isdisjoint(node.users)
+        if feeds_state and node in downstream and op_name(node) in _ARITHMETIC:
+            found.add(node)
+    return found
+
+
+def _overflowing(module: GraphModule, call: Tensors) -> set[Node]:
+    """Finds the nodes that would read or write values too large for fp16 if the input were loud.
+
+    Those after a norm or a bounded activation are not among them.
+    """
+    tensors = {node for node in module.graph.nodes if is_float(node) and node.op != "get_attr"}
+    found = set[Node]()
+
+    def watch(node: Node, value: Tensor) -> None:
+        if value.numel() and not value.abs().max() <= FP16_PEAK:
+            found.update((node, *node.users))
+
+    state = getattr(call, "state", {})
+    calls = [CallWithState(each, state) for each in noise_like(call, _LOUDER)]
+    try:
+        run_watched(module, calls, watch, tensors)
+    except (IndexError, RuntimeError):  # The model may compute an index from its input.
+        return tensors
+    return found
+
+
+def _first_layers(graph: Graph) -> Iterator[Node]:
+    """Yields the layers with weights that a float input reaches before any other."""
+    raw, mixed = set(filter(is_float, graph.find_nodes(op="placeholder"))), set[Node]()
+    for node in graph.nodes:
+        is_layer = LinearMap.of(node) is not None and not node.meta.get(FLOAT_ONLY)
+        if not mixed.isdisjoint(node.all_input_nodes):
+            mixed.add(node)
+        elif not raw.isdisjoint(node.all_input_nodes):
+            (mixed if is_layer else raw).add(node)
+            if is_layer:
+                yield node

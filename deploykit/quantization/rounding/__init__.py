@@ -1,0 +1,1 @@
+"""Rounds weights to integers."""

@@ -1,0 +1,1 @@
+"""The figures and sentences that every report shares."""

@@ -1,0 +1,1 @@
+"""Judges whether a program is accurate enough, and on what evidence."""

@@ -1,0 +1,245 @@
+"""Adds up how an implementation fares over any number of calls."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from deploykit.formats.evidence import Evidence, OutputKind
+from deploykit.support.accuracy import MAX_SQNR_DB, signal_and_noise, sqnr_db, to_db
+from deploykit.support.selections import aligned
+from deploykit.support.tensors import Array
+from deploykit.verification.collapse import MIN_SLICE_SQNR_DB, Collapse, weakest_slices
+from deploykit.verification.judgement import UNSIZED_FAILURE_DB, Check, Judgement
+from deploykit.verification.margins import (
+    LEAST_MARGIN_DB,
+    margin_above_mean_db,
+    margin_below_worst_db,
+    upper_bound_of_kl,
+)
+from deploykit.verification.measures import Divergence, direction_db, divergence
+
+if TYPE_CHECKING:
+    from deploykit.verification.judge import Judge
+
+_UNLESS_UNCHECKED = " (--no-slice-check allows that)"
+
+
+class _Score(NamedTuple):
+    """One output in one call."""
+
+    call: int
+    label: str
+    test_sample: object  # This tells the test samples apart. Other calls have None.
+    signal: float
+    noise: float
+    size: int
+    sqnr_db: float
+    decibels: float  # For an embedding, these are of its direction alone.
+    logits: Divergence | None
+
+
+class Tally:
+    """Judges calls one at a time, so that any number of them fits into memory."""
+
+    def __init__(self, judge: "Judge", *, with_margin: bool = False) -> None:
+        """A plan that is being chosen must pass `with_margin`, and a written file without."""
+        self._judge, self._floors, self._with_margin = judge, judge.floors, with_margin
+        self._margin_db = LEAST_MARGIN_DB if with_margin else 0.0
+        self._scores: list[list[_Score]] = [[] for _ in judge.names]
+        self._mismatch: str | None = None
+        self._slice = Check(math.inf, "")
+        self._collapses: dict[tuple[int, int, int], Collapse] = {}
+        self._headrooms: dict[int, float] = {}  # By call, as if it were the only one.
+        self._energies = np.zeros((len(judge.parts), 2))
+        self._near_ties = 0
+        self.has_failed = False  # Whether no further call could make it pass.
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether an output had another shape or type, after which no figure means anything."""
+        return self._mismatch is not None
+
+    @property
+    def fails_a_test(self) -> bool:
+        """Whether a test sample, taken by itself, misses a floor."""
+        tests = (it.call for scores in self._scores for it in scores if it.test_sample is not None)
+        return any(self._headrooms[call] < 0 for call in tests)
+
+    def add(
+        self,
+        number: int,
+        label: str,
+        references: Sequence[Array],
+        outputs: Sequence[Array],
+        test_sample: object = None,
+    ) -> None:
+        self._mismatch = self._mismatch or self._mismatch_in(label, references, outputs)
+        if self._mismatch:
+            return
+        outputs, headrooms = self._as_sets(number, references, list(outputs)), [MAX_SQNR_DB]
+        for index, (expected, actual) in enumerate(zip(references, outputs, strict=True)):
+            kind, reached = self._judge.kinds[index], sqnr_db(expected, actual)
+            signal, noise = (float(each.sum()) for each in signal_and_noise(expected, actual))
+            decibels = direction_db(expected, actual) if kind is OutputKind.EMBEDDING else reached
+            logits = divergence(expected, actual) if kind is OutputKind.LOGITS else None
+            sums = (signal, noise, expected.size)
+            scores = self._scores[index]
+            scores.append(_Score(number, label, test_sample, *sums, reached, decibels, logits))
+            if logits:
+                headrooms.append(float(to_db(self._floors.max_kl, logits.kl)))
+                total = sum(each.logits.kl for each in scores if each.logits)
+                self.has_failed |= total > self._floors.max_kl * len(self._judge.calls)
+            if not logits or self._floors.sqnr_is_given:
+                sliced = self._add_slices(index, label, expected, actual)
+                headrooms.append(min(sliced, decibels - self._floors.min_sqnr_db - self._margin_db))
+                self.has_failed |= headrooms[-1] < 0
+        self._headrooms[number] = min(headrooms)
+        for row, part in zip(self._energies, self._judge.parts, strict=True):
+            sides = (side[part.output][part.index] for side in (references, outputs))
+            row += [energy.sum() for energy in signal_and_noise(*sides)]
+
+    def judgement(self) -> Judgement:
+        if self._mismatch:
+            return Judgement.broken(self._mismatch)
+        checks = [Check(MAX_SQNR_DB, "")]
+        outputs_db, calls_db = dict[str, float](), dict[int, float]()
+        for index, scores in enumerate(self._scores):
+            checks += self._checks(index, scores) if scores else ()
+            for score in scores:
+                name = self._judge.names[index]
+                outputs_db[name] = min(score.sqnr_db, outputs_db.get(name, math.inf))
+                calls_db[score.call] = min(score.sqnr_db, calls_db.get(score.call, math.inf))
+        checks += [self._slice, *self._small_parts()]
+        return Judgement(
+            min(checks, key=lambda check: check.headroom_db),
+            min(outputs_db.values(), default=MAX_SQNR_DB),
+            outputs_db,
+            calls_db,
+            tuple(sorted(self._headrooms, key=self._headrooms.__getitem__)),
+            tuple((key[0], lost) for key, lost in self._collapses.items()),
+        )
+
+    def evidence(self, prefix: str) -> Iterator[Evidence]:
+        """How each output fared on the test samples alone. `prefix` goes before its name."""
+        for name, kind, scores in zip(
+            self._judge.names, self._judge.kinds, self._scores, strict=True
+        ):
+            by_sample = defaultdict[object, list[_Score]](list)
+            for score in scores:
+                by_sample[score.test_sample].append(score)
+            by_sample.pop(None, None)
+            if not (tests := list(chain.from_iterable(by_sample.values()))):
+                continue
+            figures: dict[str, Any] = {
+                "value": min(score.decibels for score in tests),
+                "floor": self._floors.min_sqnr_db,
+            }
+            if found := [score.logits for score in tests if score.logits]:
+                # Each row holds a sample's mean KL divergence, and that if it were undecided.
+                means = np.array(
+                    [
+                        np.mean([it.logits[:2] for it in own if it.logits], 0)
+                        for own in by_sample.values()
+                    ]
+                )
+                figures = {
+                    "value": np.mean([each.kl for each in found]),
+                    "floor": self._floors.max_kl,
+                    "bound": upper_bound_of_kl(*means.T.tolist()),
+                    "decisions": sum(each.decisions for each in found),
+                    "changed_decisions": sum(each.changed for each in found),
+                }
+            yield Evidence(output=prefix + name, kind=kind, samples=len(by_sample), **figures)
+
+    def _checks(self, index: int, scores: Sequence[_Score]) -> Iterator[Check]:
+        name, kind = self._judge.names[index], self._judge.kinds[index]
+        if kind is OutputKind.LOGITS:
+            yield from self._checks_of_logits(name, scores)
+            if not self._floors.sqnr_is_given:
+                return
+        # Only the held-out samples stand for new inputs. The other calls are extremes already.
+        schedule = self._judge.schedule
+        last = schedule.first_extra if self._with_margin and schedule.held_out else 0
+        usual = [score for score in scores if score.call < last]
+        margin_db = margin_below_worst_db([score.decibels for score in usual]) if usual else 0.0
+        for group, margin in ((usual, margin_db), (scores, self._margin_db)):
+            if worst := min(group, key=lambda score: score.decibels, default=None):
+                required, what = self._floors.min_sqnr_db + margin, f"{name} {worst.label}"
+                what = f"the direction of {what}" if kind is OutputKind.EMBEDDING else what
+                remark = self._judge.smallness(index, worst.signal / max(worst.size, 1))
+                finding = f"{what} is at {worst.decibels:.1f} dB"
+                yield Check(worst.decibels - required, finding, required, remark=remark)
+
+    def _checks_of_logits(self, name: str, scores: Sequence[_Score]) -> Iterator[Check]:
+        found = [(score.logits, score.label) for score in scores if score.logits]
+        values = [logits.kl for logits, _ in found]
+        margin_db = margin_above_mean_db(values) if self._with_margin else 0.0
+        mean, allowed = float(np.mean(values)), self._floors.max_kl / 10 ** (margin_db / 10)
+        finding = f"{name} has a mean KL divergence of {mean:.3g}"
+        yield Check(float(to_db(allowed, mean)), finding, allowed_kl=allowed)
+        if self._with_margin:
+            # Whether a few samples include an undecided one is luck, and so is that one's error.
+            mean = float(np.mean([logits.kl_if_undecided for logits, _ in found]))
+            finding = f"{name} would have a mean KL divergence of {mean:.3g} on undecided inputs"
+            yield Check(
+                float(to_db(self._floors.max_kl, mean)), finding, allowed_kl=self._floors.max_kl
+            )
+        signal, noise = np.sum([(score.signal, score.noise) for score in scores], 0)
+        pooled, required = float(to_db(signal, noise)), self._floors.pooled_logits_db
+        required += self._margin_db
+        yield Check(pooled - required, f"{name} is at {pooled:.1f} dB over all calls", required)
+        lead, label = max((logits.largest_lost_lead, label) for logits, label in found)
+        if lead >= self._floors.clear_lead:
+            yield Check(UNSIZED_FAILURE_DB, f"{name} {label} loses a class that led by {lead:.2f}")
+
+    def _add_slices(self, index: int, label: str, expected: Array, actual: Array) -> float:
+        """Notes the weakest slice of an output, and returns its headroom."""
+        required = min(MIN_SLICE_SQNR_DB, self._floors.min_sqnr_db) + self._margin_db
+        slices = weakest_slices(expected, actual, required) if self._judge.has_slices(index) else []
+        for lost in (each for each in slices if each.sqnr_db < required):
+            self._collapses.setdefault((index, lost.axis, lost.start), lost)
+        headroom = slices[0].sqnr_db - required if slices else math.inf
+        if headroom < self._slice.headroom_db:
+            place = f"the slice {slices[0]} of {self._judge.names[index]} {label}"
+            finding = f"{place} has collapsed to {slices[0].sqnr_db:.1f} dB"
+            self._slice = Check(headroom, finding, remark=_UNLESS_UNCHECKED)
+        return headroom
+
+    def _mismatch_in(
+        self, label: str, references: Sequence[Array], outputs: Sequence[Array]
+    ) -> str | None:
+        if len(outputs) != len(references):
+            return f"it has {len(outputs)} outputs, not {len(references)}"
+        for name, expected, actual in zip(self._judge.names, references, outputs, strict=True):
+            if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+                said = [f"{array.dtype}{list(array.shape)}" for array in (actual, expected)]
+                return f"{name} {label} is {said[0]}, not {said[1]}"
+        return None
+
+    def _as_sets(
+        self, number: int, references: Sequence[Array], outputs: list[Array]
+    ) -> list[Array]:
+        """Puts the rows of each selected output into the order of its reference."""
+        floor_db = self._floors.min_sqnr_db + self._margin_db
+        for selection in self._judge.selections:
+            expected = references[selection.output]
+            actual = aligned(expected, outputs[selection.output], selection.axis)
+            # A lone label has no other places to agree in, so a quarter of the calls may differ.
+            # The first may not, as devices are checked on it.
+            may_differ = number and self._near_ties < max(len(self._judge.calls), number) // 4
+            if may_differ and expected.size < 10 and sqnr_db(expected, actual) < floor_db:
+                self._near_ties, actual = self._near_ties + 1, expected
+            outputs[selection.output] = actual
+        return outputs
+
+    def _small_parts(self) -> Iterator[Check]:
+        required = self._floors.min_sqnr_db + self._margin_db
+        decibels = to_db(self._energies[:, 0], self._energies[:, 1]).tolist()
+        for part, reached in zip(self._judge.parts, decibels, strict=True):
+            place = f"the small part {part} of {self._judge.names[part.output]}"
+            finding = f"{place} is at {reached:.1f} dB"
+            yield Check(reached - required, finding, required, remark=_UNLESS_UNCHECKED)
