@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from enum import IntEnum
 
+_LONGEST_SUMMARY = 300
+
 
 class ExitCode(IntEnum):
     OK = 0
@@ -12,9 +14,8 @@ class ExitCode(IntEnum):
 
 
 def worst_exit_code(codes: Iterable[ExitCode]) -> ExitCode:
-    precedence = (ExitCode.BAD_INPUT, ExitCode.ENVIRONMENT, ExitCode.VERDICT_FAILED)
-    present = set(codes)
-    return next((code for code in precedence if code in present), ExitCode.OK)
+    mildest_first = (ExitCode.OK, ExitCode.VERDICT_FAILED, ExitCode.ENVIRONMENT, ExitCode.BAD_INPUT)
+    return max(codes, key=mildest_first.index, default=ExitCode.OK)
 
 
 class DeploykitError(Exception):
@@ -30,14 +31,10 @@ class DeploykitError(Exception):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Lets the error be pickled in a worker process, whatever a subclass's __init__ takes."""
-        return _blank_error, (type(self), *self.args), vars(self)
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.remedy}"
-
-
-def _blank_error(kind: type[DeploykitError], message: str) -> DeploykitError:
-    return kind.__new__(kind, message)
 
 
 class BadInputError(DeploykitError):
@@ -89,8 +86,8 @@ class RunnerError(DeviceError):
     """The runner started, but crashed or could not run the model."""
 
 
-def summarize(error: BaseException, limit: int = 300) -> str:
+def summarize(error: BaseException) -> str:
     """Describes an exception from someone else's code in one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
-    return text if len(text) <= limit else text[:limit] + "..."
+    return text if len(text) <= _LONGEST_SUMMARY else text[:_LONGEST_SUMMARY] + "..."
