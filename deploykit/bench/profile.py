@@ -1,7 +1,7 @@
 """From a profiled inference to time by kernel and by the user's module."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
@@ -9,33 +9,32 @@ from deploykit.bench.judging.statistics import NS_PER_MS
 from deploykit.bench.samples import KernelTime, RawSamples
 from deploykit.bench.subject import Subject
 from deploykit.devices.runner.protocol import KernelCall
+from deploykit.support.grouping import group_by
 
 
 def with_profile(
     samples: RawSamples, subject: Subject, passes: Sequence[Sequence[KernelCall]]
 ) -> RawSamples:
     calls = passes[0]
-    times: dict[tuple[str, str | None, bool], float] = defaultdict(float)
-    counts: Counter[tuple[str, str | None, bool]] = Counter()
+    times_ns: dict[tuple[str, str | None, bool], list[float]] = defaultdict(list)
     for index, (call, module) in enumerate(zip(calls, _modules(subject, calls), strict=True)):
         name = re.sub(r" #\d+$", "", call.name)
         for alias, meaning in subject.backend.kernel_aliases.items():
             name = name.replace(alias, meaning)
-        key = (name, module, call.delegated)
-        times[key] += median(run[index].duration_ns for run in passes if len(run) == len(calls))
-        counts[key] += 1
-    total = sum(times.values()) or 1
+        time_ns = median(run[index].duration_ns for run in passes if len(run) == len(calls))
+        times_ns[name, module, call.delegated].append(time_ns)
+    total = sum(map(sum, times_ns.values())) or 1
     profile = tuple(
         KernelTime(
-            kernel=key[0],
-            module=key[1],
-            delegated=key[2],
-            calls=counts[key],
-            ms=duration / NS_PER_MS,
-            share=duration / total,
-            codes=_codes(subject, key[1], delegated=key[2]),
+            kernel=name,
+            module=module,
+            delegated=delegated,
+            calls=len(own),
+            ms=sum(own) / NS_PER_MS,
+            share=sum(own) / total,
+            codes=_codes(subject, module, delegated=delegated),
         )
-        for key, duration in sorted(times.items(), key=lambda item: -item[1])
+        for (name, module, delegated), own in sorted(times_ns.items(), key=lambda it: -sum(it[1]))
     )
     joined = {(code, entry.module) for entry in profile for code in entry.codes}
     # The findings of a bare program were read from the file itself, so all of them hold.
@@ -51,11 +50,9 @@ def _modules(subject: Subject, calls: Sequence[KernelCall]) -> list[str | None]:
     """A delegate reports only the names of its kernels, but it keeps the order of its ops. So
     where a partition has as many kernels of one kind as ops, they pair up."""
     modules: list[str | None] = [None] * len(calls)
-    by_step: dict[int, list[int]] = defaultdict(list)
-    for index, call in enumerate(calls):
-        by_step[call.step].append(index)
+    by_step = group_by(range(len(calls)), lambda index: calls[index].step)
     for origin in subject.origins:
-        indices = by_step[origin.step]
+        indices = by_step.get(origin.step, [])
         if len(origin.ops) == 1:
             for index in indices:
                 modules[index] = origin.ops[0][1] or None

@@ -14,6 +14,7 @@ from deploykit.devices.probing.designs import CoreType, Design
 from deploykit.devices.sensing.sensors import CPUS
 from deploykit.formats.config.target import MAX_CORE, Cluster
 from deploykit.support.errors import BadInputError
+from deploykit.support.grouping import group_by
 
 _CLASSIC_CLUSTER_CORES = 4  # Before ARMv8.2, one cluster held at most this many cores.
 _Group = frozenset[int]
@@ -37,9 +38,7 @@ class _Traits:
 
 def find_clusters(cores: Sequence[int], cpuinfo: CpuInfo, files: str) -> tuple[Cluster, ...]:
     """Returns the clusters from the slowest to the fastest, or none if any is in doubt."""
-    groups: dict[_Traits, list[int]] = {}
-    for core, traits in _read_traits(cores, cpuinfo, files).items():
-        groups.setdefault(traits, []).append(core)
+    groups = _by_traits(cores, cpuinfo, files)
     if not all(_is_one_cluster(traits, groups) for traits in groups):
         return ()
     ordered = _slowest_first(list(groups))
@@ -94,7 +93,7 @@ def cores_of(pin: str, clusters: Sequence[Cluster], device: str) -> tuple[int, .
     )
 
 
-def _read_traits(cores: Sequence[int], cpuinfo: CpuInfo, files: str) -> dict[int, _Traits]:
+def _by_traits(cores: Sequence[int], cpuinfo: CpuInfo, files: str) -> dict[_Traits, list[int]]:
     related = _core_lists(files, "cpufreq/related_cpus")
     domains = _joined(related.values())
     packages = _joined(_core_lists(files, "topology/core_siblings_list").values())
@@ -119,7 +118,7 @@ def _read_traits(cores: Sequence[int], cpuinfo: CpuInfo, files: str) -> dict[int
             capacity=_own_or_shared(capacities, core, peers),
         )
 
-    return {core: traits(core) for core in cores}
+    return group_by(cores, traits)
 
 
 def _is_one_cluster(traits: _Traits, groups: Mapping[_Traits, Sequence[int]]) -> bool:
