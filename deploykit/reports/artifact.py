@@ -7,8 +7,9 @@ from rich.text import Text
 
 from deploykit.formats.artifact import Artifact
 from deploykit.formats.backend import backend_named
-from deploykit.formats.manifest import Manifest, PlanSummary
+from deploykit.formats.manifest import Manifest
 from deploykit.reports.wording.evidence import evidence_lines
+from deploykit.reports.wording.figures import precisions
 
 _LISTED, _LISTED_REGIONS = 8, 4
 
@@ -21,7 +22,7 @@ def render_artifact(artifact: Artifact) -> RenderableType:
 
 def _lines(manifest: Manifest) -> Iterator[str]:
     checked = manifest.verification
-    shares = _shares(manifest)
+    shares = precisions(manifest.layer_precisions)
     yield f"precision  {manifest.precision}" + (f" (multiply-adds: {shares})" if shares else "")
     if checked.timing_only:
         yield "accuracy   not judged: this artifact is for timing only"
@@ -35,7 +36,8 @@ def _lines(manifest: Manifest) -> Iterator[str]:
         yield f"not judged {clause}"
     for method in manifest.methods if len(manifest.methods) > 1 else ():
         accuracy = "only writes state" if method.sqnr_db is None else f"{method.sqnr_db:.1f} dB"
-        yield f"method     {method.name}: {'; '.join(filter(None, (_shares(method), accuracy)))}"
+        parts = filter(None, (precisions(method.layer_precisions), accuracy))
+        yield f"method     {method.name}: {'; '.join(parts)}"
     axes = (axis for method in manifest.methods for axis in method.dynamic_axes)
     for axis in dict.fromkeys((*manifest.dynamic_axes, *axes)):
         yield f"dynamic    {axis.name}, from {axis.min} to {axis.max}"
@@ -71,11 +73,6 @@ def _verified(manifest: Manifest) -> str:
     if checked.evidence:
         return f"verified   {lowest}"
     return f"accuracy   {lowest}; none was left to test the result, so new inputs may fare worse"
-
-
-def _shares(plan: PlanSummary) -> str:
-    shares = plan.layer_precisions.items()
-    return ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.005)
 
 
 def _few(names: Sequence[str], limit: int = _LISTED) -> str:

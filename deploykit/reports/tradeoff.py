@@ -1,6 +1,7 @@
 """Speed and size against accuracy, as a table for the terminal and as a page with charts."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -42,15 +43,16 @@ def render_tradeoff(tradeoff: Tradeoff) -> RenderableType:
 
 def render_tradeoff_page(tradeoff: Tradeoff) -> str:
     points = tradeoff.points
-    emulated = points[0].row.device.emulated
+    rows = [point.row for point in points]
+    emulated = rows[0].device.emulated
     costs = {
         "instructions" if emulated else "median latency, ms": [point.cost for point in points],
-        "file size, MB": [_megabytes(point) for point in points],
+        "file size, MB": [row.size_bytes and row.size_bytes / 1e6 for row in rows],
     }
     names = [point.name.removeprefix("plan-") for point in points]
     panels = {}
     for name, first in _metrics(points).items():
-        scores = [metric.exported if (metric := _metric(each, name)) else None for each in points]
+        scores = [row.metrics[name].exported if name in row.metrics else None for row in rows]
         panels[name] = [
             charts.metric_by_cost(names, cost, (name, scores), first.eager)
             for cost in costs.items()
@@ -134,10 +136,10 @@ def _columns(points: Sequence[TradeoffPoint]) -> list[Column]:
     return [
         ("plan", lambda point: point.name),
         *speed,
-        ("file MB", lambda point: figures.digits(_megabytes(point))),
+        ("file MB", lambda point: figures.megabytes(point.row.size_bytes)),
         ("SQNR dB", lambda point: figures.decibels(point.row, point.sqnr_db)),
-        *((name, _score(name)) for name in _metrics(points)),
-        (_PRECISIONS, _precisions),
+        *((name, partial(_score, name)) for name in _metrics(points)),
+        (_PRECISIONS, lambda point: figures.precisions(point.layer_precisions)),
     ]
 
 
@@ -206,22 +208,6 @@ def _metrics(points: Sequence[TradeoffPoint]) -> dict[str, TaskMetric]:
     return {name: metric for point in points for name, metric in point.row.metrics.items()}
 
 
-def _metric(point: TradeoffPoint, name: str) -> TaskMetric | None:
-    return point.row.metrics.get(name)
-
-
-def _score(name: str) -> Callable[[TradeoffPoint], str]:
-    def cell(point: TradeoffPoint) -> str:
-        metric = _metric(point, name)
-        return f"{metric.exported:.4g}" if metric else figures.MISSING
-
-    return cell
-
-
-def _megabytes(point: TradeoffPoint) -> float | None:
-    return point.row.size_bytes and point.row.size_bytes / 1e6
-
-
-def _precisions(point: TradeoffPoint) -> str:
-    shares = sorted(point.layer_precisions.items(), key=lambda item: -item[1])
-    return ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.005)
+def _score(name: str, point: TradeoffPoint) -> str:
+    metric = point.row.metrics.get(name)
+    return f"{metric.exported:.4g}" if metric else figures.MISSING

@@ -1,6 +1,6 @@
 """A row's figures as text, the same in every report."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 
@@ -45,6 +45,11 @@ def title(row: Row) -> str:
 
 def shapes(row: Row) -> str:
     return ", ".join("x".join(map(str, shape)) or "scalar" for shape in row.input_shapes or ())
+
+
+def precisions(shares: Mapping[str, float]) -> str:
+    """Lists the number formats with their shares, other than those that would show as 0%."""
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005)
 
 
 def by_station(rows: Iterable[Row]) -> list[list[Row]]:
