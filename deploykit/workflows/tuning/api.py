@@ -49,10 +49,8 @@ def tune(
     source, folder = ModelSource.parse(model), Path(output)
     options = as_tuned(options or ExportOptions())
     require_artifact_folder(folder)
-    start, wanted = (
-        Recipe.of(options).but(plan=None),
-        BenchOptions(threads=threads, timeout_s=timeout_s),
-    )
+    start = Recipe.of(options).but(plan=None)
+    wanted = BenchOptions(threads=threads, timeout_s=timeout_s)
     with ExitStack() as stack:
         named = [load_target(target)] if target else []
         ((station, hardware),) = assign([device] if device else [], named, stack)

@@ -8,7 +8,7 @@ from deploykit.devices.runner.bundle import Bundle, UnsupportedError
 from deploykit.exporting.exporter import Exporter
 from deploykit.formats.number_format import AUTO, STOCK_FORMATS
 from deploykit.formats.recipe import Recipe
-from deploykit.formats.trials import Objective, Trial
+from deploykit.formats.trials import COUNTED, Objective, Trial
 from deploykit.support.accuracy import MAX_SQNR_DB
 from deploykit.support.errors import DeviceTimeoutError, RunnerError, VerificationError
 from deploykit.support.progress import step
@@ -16,12 +16,7 @@ from deploykit.workflows.tuning.changes import Change, promising_changes
 from deploykit.workflows.tuning.referee import Candidate, Referee
 
 # A challenger must be this good, so that noise does not pass for a gain.
-_WINNING_RATIO: dict[Objective, float] = {
-    "instructions": 0.998,
-    "cycles": 0.998,
-    "latency": 0.98,
-    "cpu": 0.98,
-}
+_WINNING_RATIO_FOR_COUNTS, _WINNING_RATIO_FOR_TIMES = 0.998, 0.98
 _WINNING_RATIO_FOR_THREADS = 0.9  # They cost battery, so they have to be worth it.
 
 
@@ -86,23 +81,21 @@ class Search:
             self._timeout = error if isinstance(error, DeviceTimeoutError) else self._timeout
             trial = Trial(change.description, problem=error.message)
         self._trial_s = (self._trial_s + time.monotonic() - start) / 2
-        needed = _WINNING_RATIO_FOR_THREADS if threads else _WINNING_RATIO[self.objective]
+        usual = _WINNING_RATIO_FOR_COUNTS if self.objective in COUNTED else _WINNING_RATIO_FOR_TIMES
+        needed = _WINNING_RATIO_FOR_THREADS if threads else usual
         wins = trial.problem is None and (trial.ratio is None or trial.ratio < needed)
-        is_own = change.recipe.flow != "stock"
-        if (
-            wins
-            and is_own
-            and challenger
-            and best
-            and self.referee.is_false_economy(challenger, best)
-        ):
-            trial, wins = replace(trial, problem="it takes more estimated cycles"), False
-        # evaluate() is slow, so only a candidate that would win is asked for its metric.
-        if wins and challenger and (problem := self.exporter.objection(challenger.artifact)):
+        if wins and challenger and (problem := self._objection(challenger, best)):
             trial, wins = replace(trial, problem=problem), False
-        kept = wins and (is_own or bool(threads))
+        kept = wins and (change.recipe.flow != "stock" or bool(threads))
         self.trials.append(replace(trial, kept=kept))
         return challenger if wins else None
+
+    def _objection(self, challenger: Candidate, best: Candidate | None) -> str | None:
+        """evaluate() is slow, so only a candidate that would win is asked for its metric."""
+        is_own = challenger.recipe.flow != "stock"
+        if is_own and best and self.referee.is_false_economy(challenger, best):
+            return "it takes more estimated cycles"
+        return self.exporter.objection(challenger.artifact)
 
     def _exported(self, change: Change, threads: int) -> Candidate:
         """Only the first search runs evaluate(). The others aim as high as it had to."""
