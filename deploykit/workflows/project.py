@@ -6,6 +6,7 @@ from pathlib import Path
 from deploykit.formats.artifact import MANIFEST, Artifact, load_artifact
 from deploykit.formats.backend import backend_of
 from deploykit.formats.config.project import PROJECT_FILE, ModelConfig, Project, find_project
+from deploykit.formats.config.source import ModelSource
 from deploykit.formats.config.target import Target, TargetLike, load_target
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
@@ -93,13 +94,9 @@ def _entries_for(path: str, project: Project, home: Path) -> list[ModelConfig]:
 def _names_of(config: ModelConfig) -> list[str]:
     """First the name that an export of it gets, and then any that the project gives it."""
     place, _, function = config.path.partition(":")
-    base = (
-        Path(place).stem
-        if place.lower().endswith((".py", ".pt2")) or not function
-        else place.rpartition(".")[2]
-    )
-    exported = base if function in ("", "build") else f"{base}.{function}"
-    return [exported, *filter(None, [config.name])]
+    is_file = place.lower().endswith((".py", ".pt2")) or not function
+    path, module = (Path(place), None) if is_file else (None, place)
+    return [ModelSource(path, module, function or "build").name, *filter(None, [config.name])]
 
 
 def _seen_from(home: Path, model: str) -> str:

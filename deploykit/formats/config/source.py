@@ -40,9 +40,7 @@ class ModelSource:
         return str(self.path or self.module)
 
     @classmethod
-    def parse(cls, model: "str | Path | ModelSource") -> "ModelSource":
-        if isinstance(model, ModelSource):
-            return model
+    def parse(cls, model: str | Path) -> "ModelSource":
         text = str(model)
         place, colon, function = text.rpartition(":")
         if not (colon and function.isidentifier()) or Path(text).exists():
