@@ -163,9 +163,8 @@ def _begin(
         for subject in task.subjects:
             recorder.rows[subject] = task.planned_rows(subject, task.pool.name)
             planned += recorder.rows[subject]
-            planned += (
-                task.planned_rows(subject.baseline, task.pool.name) if subject.baseline else []
-            )
+            if subject.baseline:
+                planned += task.planned_rows(subject.baseline, task.pool.name)
             if rows := finished_rows(subject, task, earlier):
                 log.info("Keeping the earlier result of %s on %s", rows[0].name, rows[0].device.id)
                 recorder.adopt(subject, earlier, rows)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 from deploykit.bench.judging.pairing import counterparts, no_pair_error, with_baseline
@@ -55,26 +55,25 @@ def unreachable_rows(
     """A failed row for each case of a device that could not be reached."""
     rows = []
     for station, target in places:
-        if isinstance(station, Station) and station.failure:
-            settings = _settings(options, target)
-            for (model, _), name in row_names(models, target).items():
+        if not (isinstance(station, Station) and station.failure):
+            continue
+        settings = _settings(options, target)
+        thread_counts = dict.fromkeys(settings.threads) or (None,)
+        for (model, _), name in row_names(models, target).items():
+            input_names = model.config.input_names(model.home) or (None,)
+            for input_name, threads in product(input_names, thread_counts):
                 planned = Row(
                     name=name,
+                    input_name=input_name,
                     method=model.config.method or "forward",
                     target=target.name,
                     device=DeviceInfo(id=station.id),
+                    threads=threads,
                     pin=settings.pin,
                     rate_hz=settings.rate_hz,
                     status=Status.INCOMPLETE,
-                    measured_at=datetime.now(UTC),
                 )
-                rows += [
-                    failed(planned, station.failure).model_copy(
-                        update={"threads": threads, "input_name": inputs}
-                    )
-                    for inputs in model.config.input_names(model.home) or (None,)
-                    for threads in dict.fromkeys(settings.threads) or (None,)
-                ]
+                rows.append(failed(planned, station.failure))
     return rows
 
 
