@@ -141,7 +141,7 @@ def write_artifact(
     workload: Sequence[CallArrays] = (),
 ) -> Artifact:
     """Replaces an earlier artifact file by file, since the folder may be a mount point."""
-    contents: dict[str, bytes | Array] = {MANIFEST: manifest.to_json().encode()}
+    contents: dict[str, bytes | Array] = {MANIFEST: manifest.model_dump_json(indent=2).encode()}
     for role, arrays in (("input", inputs), ("output", outputs)):
         contents |= zip(_array_files(role, len(arrays)), arrays, strict=True)
     if workload:

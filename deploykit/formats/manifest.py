@@ -1,6 +1,6 @@
 """manifest.json: what an artifact is, how it was made, and how it was verified."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -168,7 +168,7 @@ def _with_open_questions(content: dict[str, Any], _: Path) -> dict[str, Any]:
 class Manifest(PlanSummary):
     """With named methods, the inputs, outputs and origins here are those of the first call."""
 
-    migrations: ClassVar[Mapping[int, Callable[[dict[str, Any], Path], dict[str, Any]]]] = {
+    migrations: ClassVar = {
         1: lambda content, _: content,  # Format 2 only added keys.
         2: _with_open_questions,
     }
@@ -220,6 +220,3 @@ class Manifest(PlanSummary):
         """The number formats of its layers and embedding tables. The stock flow names only one."""
         used = {*self.layer_precisions, *self.embedding_precisions.values()}
         return used | ({self.precision} if self.flow == "stock" else set())
-
-    def to_json(self) -> str:
-        return self.model_dump_json(indent=2)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from deploykit.bench.threads import best_row
 from deploykit.formats.artifact import Artifact
-from deploykit.formats.config.options import ExportOptions
-from deploykit.formats.recipe import RECIPE, Recipe
+from deploykit.formats.recipe import RECIPE
 from deploykit.formats.results import RunLike, load_run
 from deploykit.kotlin.app_sources import AppSources, GeneratedClass
 from deploykit.support.errors import BadInputError
@@ -71,10 +70,8 @@ def _differing(app: AppSources, threads: Threads) -> list[GeneratedClass]:
 
 
 def _from_recipe(artifact: Artifact) -> Threads:
-    if (path := artifact.folder / RECIPE).is_file():
-        recipe = Recipe.of(ExportOptions(recipe=path))
-        if recipe.threads:
-            return Threads(recipe.threads, f"This count is from the artifact's recipe. {_MEASURE}")
+    if (artifact.folder / RECIPE).is_file() and (count := artifact.recipe().threads):
+        return Threads(count, f"This count is from the artifact's recipe. {_MEASURE}")
     reason = f"No run was given, so this count was not measured. {_MEASURE}"
     return Threads(1, reason, measured=False)
 
