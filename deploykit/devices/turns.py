@@ -97,20 +97,19 @@ def taking_turn(device: Device, wait_s: float = DEFAULT_WAIT_S) -> Iterator[Devi
           rm -f "$other"
         done 2>/dev/null
         rm -rf {root}/jobs"""
-    deadline = time.monotonic() + wait_s
+    deadline, announced = time.monotonic() + wait_s, False
     try:
         with ExitStack() as waiting:
-            for attempts in range(2**31):
-                if "busy" not in turn.persist(lambda: device.shell(attempt)).output:
-                    break
+            while "busy" in turn.persist(lambda: device.shell(attempt)).output:
                 if time.monotonic() > deadline:
                     raise DeviceError(
                         device.id,
                         f"another job has kept the device for over {wait_s:g} s.",
                         "Raise --wait, or use another device.",
                     )
-                if attempts == 0:
+                if not announced:
                     waiting.enter_context(step(f"Waiting for another job on {device.id}"))
+                    announced = True
                 device.interrupt.sleep(random.uniform(*_RETRY_S))
         yield turn
     finally:
