@@ -1,6 +1,5 @@
 """Estimates the time of one inference on a target's core, without a phone."""
 
-from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -35,8 +34,7 @@ def count_call(emulator: Emulator, bundle: Bundle, job: Job) -> Counts:
 
     With `first_call_only` in the job, it counts the first, in half the time.
     """
-    plain = replace(job.only_calls(), first_call_only=job.first_call_only)
-    measurement, trace = trace_job(emulator, bundle, plain)
+    measurement, trace = trace_job(emulator, bundle, job.only_calls())
     (iteration,) = measurement.iterations
     durations = [call.wall_ns for call in iteration.calls] or [iteration.wall_ns]
     return reduce(add, map(trace.counts, durations))

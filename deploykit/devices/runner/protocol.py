@@ -75,7 +75,7 @@ class Job:
         return replace(self, warmup=warmup, iterations=1, rate_hz=None)
 
     def only_calls(self) -> "Job":
-        """The same calls without the probes, and with every other setting at its default."""
+        """The same calls without the probes. Of the other settings, only first_call_only stays."""
         return Job(
             program=self.program,
             inputs=self.inputs,
@@ -83,6 +83,7 @@ class Job:
             prelude=self.prelude,
             replay=self.without_probes().replay,
             shared_methods=self.shared_methods,
+            first_call_only=self.first_call_only,
         )
 
     def write_inputs(self, folder: Path) -> Path:
