@@ -22,9 +22,8 @@ from deploykit.verification.verifier import Judgements, Outputs, Verifier
 # Rounding can leave a file this far below a floor that its simulation kept. More is a fault.
 # The KL divergence of a few samples is mostly one sample's, and so scatters far more.
 _NEAR_MISS_DB, _NEAR_MISS_OF_KL_DB = 6.0, 20.0
-UNEXPLAINED_DB = (
-    3.0  # If a file lies this far below its simulation, most of its error is not in it.
-)
+# If a file lies this far below its simulation, most of its error is not in that simulation.
+UNEXPLAINED_DB = 3.0
 
 
 @dataclass

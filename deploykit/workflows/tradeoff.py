@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from deploykit.bench.plans import PlanMeter
+from deploykit.bench.series import Series
 from deploykit.bench.session import Session
-from deploykit.bench.subject import artifact_subject, load_subject
+from deploykit.bench.subject import artifact_subject
 from deploykit.devices.pools.stations import assign
 from deploykit.devices.probing.facts import probe
 from deploykit.devices.runner.api import build_runner
@@ -81,17 +83,19 @@ def tradeoff(
         measuring = wanted.over(BenchOptions.stored(hardware.bench))
         session = Session(connection, facts, hardware, measuring)
         threads = _thread_count(wanted.threads, emulated=bool(facts.emulated))
+        meter = stack.enter_context(PlanMeter(session, connection.interrupt, threads))
 
         def build(recipe: Recipe) -> Artifact:
             artifact = exporter.candidate(recipe)
             bundle.require_job(source.name, artifact_subject(artifact).job())
+            meter.announce(artifact)
             return artifact
 
         rungs = frontier(start, build, exporter.options.min_sqnr, step_db)
         stack.enter_context(writing_to(folder))
         artifacts = _publish(exporter, rungs, folder, threads, options.max_drop)
         with step(f"Measuring {len(artifacts)} plan(s) on {station.id}"):
-            points = _measure(session, artifacts, threads)
+            points = tuple(map(_point, artifacts, meter.measure(artifacts)))
         limit = artifacts[0].manifest.cheaper_plan_problem
         result = Tradeoff(folder, source.name, points, options.max_drop, limit)
         _require_own_folder(folder)
@@ -182,22 +186,11 @@ def _publish(
     ]
 
 
-def _measure(
-    session: Session, artifacts: Sequence[Artifact], threads: int
-) -> tuple[TradeoffPoint, ...]:
-    all_series = [session.series(load_subject(each.folder), threads) for each in artifacts]
-    with session.turn():
-        list(session.measure(all_series))
-    points = []
-    for artifact, series in zip(artifacts, all_series, strict=True):
-        manifest, on_device = artifact.manifest, series.sqnr_db
-        point = TradeoffPoint(
-            name=artifact.folder.name,
-            sqnr_db=min(
-                manifest.verification.sqnr_db, math.inf if on_device is None else on_device
-            ),
-            layer_precisions=manifest.layer_precisions,
-            row=series.row(),
-        )
-        points.append(point)
-    return tuple(points)
+def _point(artifact: Artifact, series: Series) -> TradeoffPoint:
+    on_device = math.inf if series.sqnr_db is None else series.sqnr_db
+    return TradeoffPoint(
+        name=artifact.folder.name,
+        sqnr_db=min(artifact.manifest.verification.sqnr_db, on_device),
+        layer_precisions=artifact.manifest.layer_precisions,
+        row=series.row(),
+    )

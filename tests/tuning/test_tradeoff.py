@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -13,7 +14,9 @@ import deploykit
 from deploykit import BadInputError, BenchOptions, ExportOptions
 from deploykit.backends.xnnpack.planning import variant
 from deploykit.devices.runner.remote import RemoteRunner
+from deploykit.devices.turns import taking_turn
 from deploykit.exporting import method_planner
+from deploykit.exporting.exporter import Exporter
 from deploykit.reports.tradeoff import render_tradeoff, render_tradeoff_page
 from deploykit.support.errors import RunnerError
 from tests.support.commands import assert_exits, invoke
@@ -140,6 +143,44 @@ def test_a_plan_that_fails_on_the_device_keeps_its_row_and_fails_the_command(
 
     monkeypatch.setattr(RemoteRunner, "run", crash_on_the_first)
     assert_exits(invoke(*made.command, "--step", 80, "-o", tmp_path), 3, "plan-1 failed", "plan-2")
+
+
+def on_the_phone(made, folder, monkeypatch, before_fp32):
+    """Calls `before_fp32` once the phone has a job, and before the last plan is exported."""
+    has_job, run, candidate = threading.Event(), RemoteRunner.run, Exporter.candidate
+
+    def waiting(self, recipe):
+        if recipe.precision == "fp32":
+            assert has_job.wait(300)
+            before_fp32()
+        return candidate(self, recipe)
+
+    monkeypatch.setattr(RemoteRunner, "run", lambda *given: has_job.set() or run(*given))
+    monkeypatch.setattr(Exporter, "candidate", waiting)
+    return deploykit.tradeoff(
+        made.model, folder, device="virtual", options=made.options, step_db=80
+    )
+
+
+def test_an_emulator_counts_a_plan_while_the_next_is_exported(made, phone, tmp_path, monkeypatch):
+    in_int8, in_fp32 = on_the_phone(made, tmp_path, monkeypatch, lambda: None).points
+    assert in_int8.row.instructions < in_fp32.row.instructions / 2
+    assert in_int8.row.metrics[METRIC].exported > 100 * in_fp32.row.metrics[METRIC].exported
+
+
+def test_an_interrupted_export_ends_the_count_and_frees_the_phone(
+    made, phone, tmp_path, monkeypatch
+):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        on_the_phone(made, tmp_path, monkeypatch, interrupt)
+    assert not [it for it in set(threading.enumerate()) - threads if "Pool" in it.name]
+    assert not list(tmp_path.iterdir())
+    with phone.connect() as device, taking_turn(device, wait_s=0) as turn:
+        assert turn.shell("echo free").output.strip() == "free"
 
 
 def test_emulated_figures_are_instructions_and_never_a_time(made):
