@@ -1,7 +1,7 @@
 """Reads the samples of one method from calibration(), a file or a folder."""
 
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, cast
@@ -20,13 +20,12 @@ from deploykit.frontend.data.skipped_files import SkippedFiles
 from deploykit.frontend.model import Model
 from deploykit.frontend.structure import Tensors, warn_of_unused
 from deploykit.frontend.user_code import blamed_on
+from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import warn_once
 from deploykit.support.tensors import Array, TensorSpec, goes_by_name
 
 _OWN_CODE = "have preprocess(path) in the model file read them"
-
-Raw = tuple[str, list[Any]]  # Where it came from, and one value for each input.
 
 
 class SampleReader:
@@ -37,19 +36,17 @@ class SampleReader:
         model: Model,
         specs: Sequence[TensorSpec],
         smallest: Sequence[Sequence[int]],
-        conform: Callable[[list[Any], str], Tensors],
         path: Path | None,
         options: ExportOptions,
     ) -> None:
-        self.model, self.specs, self._smallest, self.conform = model, specs, smallest, conform
+        self.model, self.specs, self._smallest = model, specs, smallest
         self._files: list[Path] = []
         self._spool: Spool | None = None
         self._has_photos = False
         read = self._open(path, options) if path else 0
         if model.calibration and not path:
-            self._keep(
-                self._from_hook(), "calibration()", "Make it end after a few hundred samples."
-            )
+            remedy = "Make it end after a few hundred samples."
+            self._spool = Spool(self._from_hook(), "calibration()", remedy)
         others = options.declared().keys() - IMAGE_SETTINGS
         if not self._has_photos and (unused := options.flags(beside=others)):
             warn_once(f"--calibration gives no photographs, so {unused} does nothing.")
@@ -61,8 +58,32 @@ class SampleReader:
         for file in self._files:
             with blamed_on(f"Reading {file}", f"{FORMS} They may hold only tensors."):
                 is_torch = file.suffix.lower() in (".pt", ".pth")
-                raw = self._from_torch(file) if is_torch else self._from_numpy(file)
-                yield from (self.conform(values, origin) for origin, values in raw)
+                yield from self._from_torch(file) if is_torch else self._from_numpy(file)
+
+    def conform(self, values: list[Any], origin: str) -> Tensors:
+        self._require_count(values, origin)
+        tensors = []
+        for value, spec, smallest in zip(values, self.specs, self._smallest, strict=True):
+            array = spec.conform(_as_array(value), origin)
+            if any(size < low for size, low in zip(array.shape, smallest, strict=True)):
+                raise BadInputError(
+                    f"{origin} is {list(array.shape)}, but {spec.name} is "
+                    f"at least {list(smallest)}.",
+                    "Pad the sample, or lower the Dim's min.",
+                )
+            if np.isnan(array).any():
+                raise BadInputError(f"{origin} holds NaN in {spec.name}.", "Leave that sample out.")
+            tensors.append(plain(torch.from_numpy(array)))
+        return tuple(tensors)
+
+    def _require_count(self, values: list[Any], origin: str) -> None:
+        if len(values) != len(self.specs):
+            wanted = ", ".join(f"{spec.name} {spec}" for spec in self.specs)
+            raise BadInputError(
+                f"{origin} has {len(values)} tensors, but the model takes {len(self.specs)}: "
+                f"{wanted}.",
+                "Give every input, by name or in order, and leave labels out.",
+            )
 
     def _open(self, path: Path, options: ExportOptions) -> int:
         """Chooses between photographs, preprocess() and tensors. Returns how many files it took."""
@@ -97,15 +118,10 @@ class SampleReader:
         skipped.warn()
 
     def _decode(self, media: MediaFiles, path: Path) -> MediaFiles:
-        self._keep(self._from_media(media), str(path), "Use fewer or smaller samples.")
+        self._spool = Spool(self._from_media(media), str(path), "Use fewer or smaller samples.")
         return media
 
-    def _keep(self, raw: Iterable[Raw], source: str, remedy: str) -> None:
-        self._spool = Spool(
-            (self.conform(values, origin) for origin, values in raw), source, remedy
-        )
-
-    def _from_media(self, media: MediaFiles) -> Iterator[Raw]:
+    def _from_media(self, media: MediaFiles) -> Iterator[Tensors]:
         """A file usually gives one row, so a model with a larger batch gets several files."""
         batch = self._smallest[0][0] if self._smallest[0] else 1
         rows: list[list[Array]] = []
@@ -113,27 +129,27 @@ class SampleReader:
         for file, item in media:
             origin = f"The sample from {file}"
             with blamed_on(origin, "Have preprocess() return tensors, as the example has them."):
-                values = [as_array(value) for value in self.model.signature.flatten(item)]
-            require_count(values, self.specs, origin)
+                values = [_as_array(value) for value in self.model.signature.flatten(item)]
+            self._require_count(values, origin)
             row = list(map(_as_row, values, self.model.signature.example))
             if batch == 1 or any(value is None for value in row):
                 yield from self._unstack(values, origin)
                 continue
             rows, waiting = [*rows, cast(list[Array], row)][-batch:], (waiting + 1) % batch
             if not waiting:
-                yield origin, list(map(np.stack, zip(*rows, strict=True)))
+                yield self.conform(list(map(np.stack, zip(*rows, strict=True))), origin)
         if waiting:  # A last batch that would be short takes some rows again.
             filled = islice(cycle(rows), batch)
-            yield origin, list(map(np.stack, zip(*filled, strict=True)))
+            yield self.conform(list(map(np.stack, zip(*filled, strict=True))), origin)
 
-    def _from_hook(self) -> Iterator[Raw]:
+    def _from_hook(self) -> Iterator[Tensors]:
         assert self.model.calibration is not None
         with blamed_on("calibration()"):
             for index, item in enumerate(limited(self.model.calibration(), "calibration()")):
                 values = self.model.signature.flatten(item)
                 yield from self._unstack(values, f"Sample {index} of calibration()")
 
-    def _from_torch(self, file: Path) -> Iterator[Raw]:
+    def _from_torch(self, file: Path) -> Iterator[Tensors]:
         content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         # A list is many samples, unless it is plainly the tensors of one.
         many = isinstance(content, list | tuple) and (
@@ -142,7 +158,7 @@ class SampleReader:
         for item in content if many else [content]:
             yield from self._unstack(self.model.signature.flatten(item), f"A sample of {file}")
 
-    def _from_numpy(self, file: Path) -> Iterator[Raw]:
+    def _from_numpy(self, file: Path) -> Iterator[Tensors]:
         names = [spec.name for spec in self.specs]
         with open_arrays(file) as arrays:
             if goes_by_name(list(arrays), names, str(file)):
@@ -155,15 +171,15 @@ class SampleReader:
             for group in groups:
                 yield from self._unstack(group, f"A sample of {file}")
 
-    def _unstack(self, values: list[Any], origin: str) -> Iterator[Raw]:
+    def _unstack(self, values: list[Any], origin: str) -> Iterator[Tensors]:
         """One sample, or many that are stacked or batched along the first axis."""
-        require_count(values, self.specs, origin)
+        self._require_count(values, origin)
         values = [value if hasattr(value, "shape") else np.asarray(value) for value in values]
         shapes = [tuple(value.shape) for value in values]
         pairs = list(zip(self.specs, shapes, strict=True))
         single = all(spec.admits(shape) or spec.admits((1, *shape)) for spec, shape in pairs)
         if single or not all(shapes) or len({shape[0] for shape in shapes}) != 1:
-            yield origin, [value[:] if value.shape else value[()] for value in values]
+            yield self.conform([value[:] if value.shape else value[()] for value in values], origin)
             return
         first, shape = pairs[0]
         stacked = len(shape) != len(first.shape)
@@ -171,16 +187,7 @@ class SampleReader:
         # A last batch that would be short takes some rows of the one before it again.
         for start in (max(0, min(row, shape[0] - batch)) for row in range(0, shape[0], batch)):
             rows = [value[start : start + batch] for value in values]
-            yield origin, [row[0] for row in rows] if stacked else rows
-
-
-def require_count(values: Iterable[Any], specs: Sequence[TensorSpec], origin: str) -> None:
-    if (count := len(list(values))) != len(specs):
-        wanted = ", ".join(f"{spec.name} {spec}" for spec in specs)
-        raise BadInputError(
-            f"{origin} has {count} tensors, but the model takes {len(specs)}: {wanted}.",
-            "Give every input, by name or in order, and leave labels out.",
-        )
+            yield self.conform([row[0] for row in rows] if stacked else rows, origin)
 
 
 def _as_row(array: Array, example: Tensor) -> Array | None:
@@ -189,7 +196,7 @@ def _as_row(array: Array, example: Tensor) -> Array | None:
     return array.reshape(row_shape) if array.shape in (row_shape, (1, *row_shape)) else None
 
 
-def as_array(value: Any) -> Array:
+def _as_array(value: Any) -> Array:
     if isinstance(value, Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)

@@ -7,21 +7,18 @@ import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deploykit.formats.config.options import ExportOptions
 from deploykit.frontend.data.noise import MASK_MAGNITUDE
 from deploykit.frontend.data.sample_files import FORMS
-from deploykit.frontend.data.sample_reader import SampleReader, as_array, require_count
+from deploykit.frontend.data.sample_reader import SampleReader
 from deploykit.frontend.data.spread import steering_positions, testing_positions
 from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes
 from deploykit.frontend.structure import Tensors
-from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import log
 from deploykit.support.tensors import Array, TensorSpec
@@ -43,18 +40,16 @@ class Samples:
         options: ExportOptions | None = None,
     ) -> None:
         self.model = model
-        self._smallest = shapes.at(0)
-        example = model.signature.example
+        example, smallest = model.signature.example, shapes.at(0)
         self.specs = [
             TensorSpec(name=name, dtype=numpy_dtype(tensor, name), shape=high, dynamic=low != high)
             for name, tensor, low, high in zip(
-                model.signature.names, example, self._smallest, shapes.at(1), strict=True
+                model.signature.names, example, smallest, shapes.at(1), strict=True
             )
         ]
         self.provided = path is not None or model.calibration is not None
-        self._reader = SampleReader(
-            model, self.specs, self._smallest, self.conform, path, options or ExportOptions()
-        )
+        self._reader = SampleReader(model, self.specs, smallest, path, options or ExportOptions())
+        self.conform = self._reader.conform
         self._ranges = [(math.inf, -math.inf)] * len(example)
         self._digests, levels = list[bytes](), list[list[float]]()
         for sample in self.everything():
@@ -120,22 +115,6 @@ class Samples:
             # A constant example is only a placeholder, and says nothing about the range.
             if own[0] < own[1] and (_differ_in_size(own, data) or _differ_in_sign(own, data)):
                 yield spec.name, example, own, data
-
-    def conform(self, values: list[Any], origin: str) -> Tensors:
-        require_count(values, self.specs, origin)
-        tensors = []
-        for value, spec, smallest in zip(values, self.specs, self._smallest, strict=True):
-            array = spec.conform(as_array(value), origin)
-            if any(size < low for size, low in zip(array.shape, smallest, strict=True)):
-                raise BadInputError(
-                    f"{origin} is {list(array.shape)}, but {spec.name} is "
-                    f"at least {list(smallest)}.",
-                    "Pad the sample, or lower the Dim's min.",
-                )
-            if np.isnan(array).any():
-                raise BadInputError(f"{origin} holds NaN in {spec.name}.", "Leave that sample out.")
-            tensors.append(plain(torch.from_numpy(array)))
-        return tuple(tensors)
 
 
 def numpy_dtype(tensor: Tensor, name: str) -> str:
