@@ -3,7 +3,7 @@
 A tensor attribute of a fixed shape becomes a buffer. Any other state is refused by its name.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from deploykit.frontend.data.noise import noise_like
-from deploykit.frontend.state import Snapshot, write_count
+from deploykit.frontend.state import Snapshot, tensor_attributes, write_count
 from deploykit.frontend.structure import FlatModule, Tensors, tensor_leaves
 from deploykit.frontend.user_code import blamed_on, seeded
 from deploykit.support.accuracy import MAX_SQNR_DB, is_only_nan, sqnr_db
@@ -96,7 +96,7 @@ def _tensor_state(module: nn.Module, calls: Sequence[Call]) -> list[tuple[nn.Mod
     An attribute that is only written, as weight_norm's and a debugging aid are, is no state.
     """
     read, written, unfit = (set[tuple[nn.Module, str]]() for _ in range(3))
-    places = list(_tensor_attributes(module))
+    places = list(tensor_attributes(module))
     for call in calls:
         before = {place: getattr(*place) for place in places if place not in unfit}
         versions = {place: write_count(tensor) for place, tensor in before.items()}
@@ -104,7 +104,7 @@ def _tensor_state(module: nn.Module, calls: Sequence[Call]) -> list[tuple[nn.Mod
             _results([call])
         for place, old in before.items():
             new = getattr(*place, None)
-            if not (isinstance(new, Tensor) and _layout(new) == _layout(old)):
+            if not (isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)):
                 unfit.add(place)
             elif new is not old or write_count(new) != versions[place]:
                 written.add(place)
@@ -112,15 +112,6 @@ def _tensor_state(module: nn.Module, calls: Sequence[Call]) -> list[tuple[nn.Mod
             if is_moved or id(old) in reads.tensors:
                 read.add(place)
     return [place for place in places if place in (read & written) - unfit]
-
-
-def _tensor_attributes(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    for part in module.modules():
-        yield from ((part, name) for name, value in vars(part).items() if isinstance(value, Tensor))
-
-
-def _layout(tensor: Any) -> object:
-    return tensor.shape, tensor.dtype
 
 
 class _Reads(TorchFunctionMode):

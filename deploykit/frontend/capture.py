@@ -51,13 +51,14 @@ def capture(model: Model, example: Tensors | None = None) -> Capture:
     finally:
         model.reset()
     with_origins(program)
+    shapes = InputShapes.of(model.signature.names, input_values(program), program.range_constraints)
+    return Capture(model, program, shapes)
+
+
+def input_values(program: ExportedProgram) -> list[Any]:
+    """Returns the fake values of the inputs that a caller passes."""
     names = program.graph_signature.user_inputs
-    inputs = [
-        it.meta["val"] for it in program.graph.find_nodes(op="placeholder") if it.name in names
-    ]
-    return Capture(
-        model, program, InputShapes.of(model.signature.names, inputs, program.range_constraints)
-    )
+    return [it.meta["val"] for it in program.graph.find_nodes(op="placeholder") if it.name in names]
 
 
 def with_origins(program: ExportedProgram) -> ExportedProgram:

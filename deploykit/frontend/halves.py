@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from deploykit.frontend.state import tensor_attributes
 from deploykit.support.accuracy import sqnr_db
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -63,6 +64,4 @@ def _wide_type(argument: object) -> object:
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
-    attributes = (value for part in module.modules() for value in vars(part).values())
-    plain = [value for value in attributes if isinstance(value, Tensor)]
-    return [*module.parameters(), *module.buffers(), *plain]
+    return [*module.parameters(), *module.buffers(), *tensor_attributes(module).values()]

@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from deploykit.formats.config.source import ModelSource
 from deploykit.frontend.attribute_state import adopt_attribute_state
+from deploykit.frontend.capture import input_values
 from deploykit.frontend.halves import has_half_weights, widen, widening_warnings
 from deploykit.frontend.method_set import MethodSet, as_whole_model, load_methods
 from deploykit.frontend.model import Model, leave_training_mode
@@ -20,7 +21,7 @@ from deploykit.frontend.quantized_modules import (
     needs_unpacking,
     unpack_quantized,
 )
-from deploykit.frontend.state import Snapshot
+from deploykit.frontend.state import Snapshot, tensor_attributes
 from deploykit.frontend.structure import FlatModule, Signature, named_outputs
 from deploykit.frontend.user_code import blamed_on, import_source, seeded
 from deploykit.graph.running import plain
@@ -149,13 +150,8 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
 
 def _copy_of(name: str, module: nn.Module) -> nn.Module:
     """The model file may use its module again, so that one is never converted."""
-    attributes = (value for part in module.modules() for value in vars(part).values())
     # deepcopy refuses computed tensors, such as those that weight_norm keeps.
-    computed = {
-        id(value): plain(value)
-        for value in attributes
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
+    computed = {id(it): plain(it) for it in tensor_attributes(module).values() if not it.is_leaf}
     with blamed_on(f"Copying {name}", "Return a float32 model from build()."):
         return copy.deepcopy(module, computed)
 
@@ -172,11 +168,6 @@ def _load_saved_program(source: ModelSource) -> Model:
 
 
 def _saved_dynamic_shapes(program: ExportedProgram) -> tuple[Any, ...] | None:
-    inputs = program.graph_signature.user_inputs
-    values = [
-        it.meta["val"] for it in program.graph.find_nodes(op="placeholder") if it.name in inputs
-    ]
-
     def dimension(size: Any) -> Any:
         bounds = size.node.shape_env.bound_sympy(size.node.expr)
         upper = int(bounds.upper) if bounds.upper.is_Integer else None
@@ -188,7 +179,7 @@ def _saved_dynamic_shapes(program: ExportedProgram) -> tuple[Any, ...] | None:
             for axis, size in enumerate(value.shape)
             if isinstance(size, torch.SymInt)
         }
-        for value in values
+        for value in input_values(program)
         if isinstance(value, Tensor)
     )
     return shapes if any(shapes) else None

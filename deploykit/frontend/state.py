@@ -26,6 +26,16 @@ def buffers(module: nn.Module) -> dict[str, Tensor]:
     return {state_name(path): buffer for path, buffer in module.named_buffers()}
 
 
+def tensor_attributes(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """Returns the tensors that are neither parameters nor buffers, by their owner and name."""
+    return {
+        (part, name): value
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, Tensor)
+    }
+
+
 @contextmanager
 def written_buffers(module: nn.Module) -> Iterator[set[str]]:
     """The set then names the buffers that were written to, even if their values stayed the same."""
