@@ -119,7 +119,6 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
         remedy = "Check that the example inputs suit the model; --verbose shows the traceback."
         with torch.no_grad(), blamed_on(f"Running {name} on its example inputs", remedy):
             result = call()
-        named_outputs(result)
         reset()
         return result, reset
 
@@ -128,7 +127,8 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
     flat = FlatModule(_copy_of(name, module) if converts else module, signature)
     if is_half:
         # An app still gets float16 where the model returns that.
-        given = named_outputs(on_example(flat.result_as_given)[0])
+        result, _ = on_example(lambda: signature.call(flat.model, signature.example_as_given()))
+        given = named_outputs(result)
         flat.result_types = [
             torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
             for tensor in given.values()

@@ -82,7 +82,8 @@ class Signature:
         parameters = inspect.signature(_function(module, method)).parameters.values()
         variadic = any(it.kind is it.VAR_POSITIONAL for it in parameters)
         self._parameters = [] if variadic else [it.name for it in parameters]
-        self._tensors = tensor_leaves(self._by_name(self._positional, self._keywords))
+        self._arguments = self._by_name(self._positional, self._keywords)
+        self._tensors = tensor_leaves(self._arguments)
         if not (self._tensors or method):
             raise BadInputError(
                 "The example inputs hold no tensor.",
@@ -116,19 +117,21 @@ class Signature:
 
     def other_constant(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
         """Names an argument of this call that is no tensor, and differs from the example's."""
-        own = dict(leaves(self._by_name(self._positional, self._keywords)))
+        own = dict(leaves(self._arguments))
         for keys, leaf in leaves(self._by_name(positional, keywords)):
             if isinstance(leaf, _PLAIN) and keys not in self._tensors and leaf != own.get(keys):
                 return ".".join(map(str, keys))
         return None
 
-    def unflatten(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call(self, module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+        """Calls the method as the example does, with these tensors in place of the example's."""
         positional, keywords = with_tensors((self._positional, self._keywords), iter(tensors))
-        return positional, keywords
+        function = module if self.method in (None, "forward") else getattr(module, str(self.method))
+        return function(*positional, **keywords)
 
     def flatten_dynamic_shapes(self, shapes: Any) -> tuple[Any, ...]:
         """From torch.export's form, by position or by name, to one entry for each tensor."""
-        names = list(self._by_name(self._positional, self._keywords))
+        names = list(self._arguments)
         by_name = shapes if isinstance(shapes, Mapping) else dict(zip(names, shapes, strict=True))
         if unknown := [name for name in by_name if name not in names]:
             raise ValueError(f"{unknown[0]!r} is none of the inputs ({', '.join(names)})")
@@ -177,20 +180,12 @@ class FlatModule(nn.Module):
         # Clones, because a model may write into its arguments.
         tensors = [tensor.clone() for tensor in tensors]
         if self.result_types is None:
-            positional, keywords = self._signature.unflatten(tensors)
-            is_forward = self._signature.method in (None, "forward")
-            call = self.model if is_forward else getattr(self.model, str(self._signature.method))
-            return call(*positional, **keywords)
-        positional, keywords = self._signature.unflatten(list(map(widened, tensors)))
+            return self._signature.call(self.model, tensors)
+        wide = list(map(widened, tensors))
         with InFloat32():
-            result = self.model(*positional, **keywords)
+            result = self._signature.call(self.model, wide)
         results = zip(tensor_leaves(result).values(), self.result_types, strict=True)
         return with_tensors(result, (tensor.to(dtype) for tensor, dtype in results))
-
-    def result_as_given(self) -> Any:
-        """Calls the model with the example in its own dtypes."""
-        positional, keywords = self._signature.unflatten(self._signature.example_as_given())
-        return self.model(*positional, **keywords)
 
     def forward(self, *tensors: Tensor) -> Tensors:
         if self.has_integer_bools:
