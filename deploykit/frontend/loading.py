@@ -52,9 +52,8 @@ def load_model(source: ModelSource, keywords: Mapping[str, object]) -> Model | M
         with blamed_on(f"dynamic_shapes() of {source}"):
             declared = declare()
             shapes = None if declared is None else signature.flatten_dynamic_shapes(declared)
-    hooks = {name: getattr(namespace, name, None) for name in ("calibration", "evaluate")}
-    hooks["preprocess"] = getattr(namespace, "preprocess", None)
-    hooks = {name: hook for name, hook in hooks.items() if callable(hook)}
+    names = ("calibration", "evaluate", "preprocess")
+    hooks = {name: hook for name in names if callable(hook := getattr(namespace, name, None))}
     hooks["lower_is_better"] = _lower_is_better(source, namespace)
     hooks["output_kinds"] = getattr(namespace, DECLARATION, None)
     warnings = leave_training_mode(module)

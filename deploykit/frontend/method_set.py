@@ -1,7 +1,7 @@
 """A model as a set of methods, with their shared state. A plain forward() is a set of one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -20,9 +20,8 @@ from deploykit.frontend.structure import FlatModule, Signature, named_outputs
 from deploykit.frontend.user_code import blamed_on
 from deploykit.support.errors import BadInputError
 
-_HOOKS = (
-    "drive", "calibration", "preprocess", "workload", "prompt_tokens", "audio_seconds", "evaluate",
-)  # fmt: skip
+_DRIVING_HOOKS = ("workload", "prompt_tokens", "audio_seconds")  # These need a drive().
+_HOOKS = ("drive", "calibration", "preprocess", "evaluate", *_DRIVING_HOOKS)
 _EXAMPLE_REMEDY = "Check that the example inputs suit the method; --verbose shows the traceback."
 
 
@@ -106,12 +105,9 @@ def load_methods(
     }
     kinds = declared_kinds(getattr(namespace, DECLARATION, whole.output_kinds), outputs)
     common: dict[str, Any] = {"warnings": warnings, "attribute_state": attribute_state}
-    models = {
-        name: replace(
-            each, state=state, output_kinds={**each.output_kinds, **kinds[name]}, **common
-        )
-        for name, each in models.items()
-    }
+    for name, model in models.items():
+        known = {**model.output_kinds, **kinds[name]}
+        models[name] = replace(model, state=state, output_kinds=known, **common)
     return MethodSet(source.name, whole, models, writes, reset)
 
 
@@ -135,8 +131,7 @@ def _require_methods(source: ModelSource, whole: WholeModel) -> None:
             f"{kind} has half or quantized weights, which a model with named methods cannot have.",
             "Return it in float32, and choose its formats with --precision.",
         )
-    generation = [each.name for each in fields(whole) if each.name in _HOOKS[3:6]]
-    if not whole.drive and (unused := [name for name in generation if getattr(whole, name)]):
+    if not whole.drive and (unused := [name for name in _DRIVING_HOOKS if getattr(whole, name)]):
         raise BadInputError(f"{source} has {unused[0]}() but no drive().", "Define drive() too.")
 
 
