@@ -1,6 +1,7 @@
 """Attention over a cache of keys and values, in stock ops that XNNPACK runs well."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ class Step:
     def at(cls, start: Tensor, tokens: int, context: int) -> "Step":
         positions = start + torch.arange(tokens)
         # Tracing assumes that a size is not 1, so one masked position is read with the first.
-        used = int_of((start + tokens).clamp(min=2))
+        used: Any = (start + tokens).clamp(min=2).item()  # Unlike int(), this stays symbolic.
         torch._check(used >= 2)
         torch._check(used <= context, lambda: f"the context holds only {context} tokens")
         return cls(positions, used)
@@ -58,11 +59,6 @@ class Step:
                 outside = outside - (ages - (window - 1)).clamp(min=0)
             self._masks[group, window] = outside * _MASKED
         return self._masks[group, window]
-
-
-def int_of(tensor: Tensor) -> int:
-    """Unlike int(), this leaves the value unknown to tracing."""
-    return tensor.item()  # type: ignore[return-value]
 
 
 def attend(

@@ -16,6 +16,7 @@ from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.data.spread import spread_part
 from deploykit.frontend.huggingface.text_files import Chat, read_passages
 from deploykit.frontend.methods import Method, Probe, WholeModel
+from deploykit.frontend.user_code import seeded
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import step
 
@@ -165,24 +166,21 @@ class _Texts:
             note(f"token {tokens.shape[1]} of {self._length}")
             return torch.zeros(len(tokens), dtype=torch.bool)
 
-        with step("Having the model write calibration texts") as note, torch.random.fork_rng([]):
-            torch.manual_seed(0)
+        with step("Having the model write calibration texts") as note, seeded():
             first = torch.randint(known, (_TEXTS + _SCORED_TEXTS, 1))
-            plain_sampling = {
-                "temperature": 1.0,
-                "top_k": 0,
-                "top_p": 1.0,
-                "repetition_penalty": 1.0,
-            }
             written: list[list[int]] = self.model.generate(
                 first,
                 attention_mask=torch.ones_like(first),
                 do_sample=True,
+                # These four undo the model's own settings, so that the sampling is plain.
+                temperature=1.0,
+                top_k=0,
+                top_p=1.0,
+                repetition_penalty=1.0,
                 min_new_tokens=self._length - 1,
                 max_new_tokens=self._length - 1,
                 pad_token_id=0,
                 stopping_criteria=[show],
-                **plain_sampling,
             ).tolist()
         return written
 
