@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from deploykit.graph.builder import Builder, erase, replace
 from deploykit.graph.nodes import aten, is_op, is_tensor, op_name, origin, rank
+from deploykit.support.grouping import group_by
 
 Branch = tuple[int, bool]  # The index of a torch.cond's origin, and the value of its predicate.
 Path = tuple[Branch, ...]  # The branches that a node lies in, the outermost first.
@@ -46,11 +47,8 @@ def selection_of(node: Node) -> int | None:
 
 def selections_by_cond(graph: Graph) -> list[tuple[Node, ...]]:
     """Groups the nodes that select the results of each torch.cond."""
-    found: dict[int, list[Node]] = {}
-    for node in graph.nodes:
-        if (index := selection_of(node)) is not None:
-            found.setdefault(index, []).append(node)
-    return list(map(tuple, found.values()))
+    selections = (node for node in graph.nodes if selection_of(node) is not None)
+    return list(map(tuple, group_by(selections, selection_of).values()))
 
 
 def branch_paths(graph: Graph) -> dict[Node, Path]:

@@ -16,6 +16,7 @@ from deploykit.backends.kernel_list import Kernel, Role
 from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.number_format import NumberFormat
 from deploykit.rules.rulebook.rule import Observation
+from deploykit.support.grouping import group_by
 
 
 def inspect(survey: Survey) -> Iterator[Observation]:
@@ -40,7 +41,4 @@ def _islands(survey: Survey) -> Iterable[list[Kernel]]:
     for kernel in floats:
         if not kernel.dequantizes:
             joined.union(kernel, *(writers[it.key] for it in kernel.inputs if it.key in writers))
-    islands: dict[Kernel, list[Kernel]] = {}
-    for kernel in floats:
-        islands.setdefault(joined[kernel], []).append(kernel)
-    return islands.values()
+    return group_by(floats, lambda kernel: joined[kernel]).values()
