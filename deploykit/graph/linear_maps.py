@@ -169,14 +169,6 @@ def multiply_add_shares(precisions: Mapping[Node, str]) -> dict[str, float]:
     return {name: round(count / products.total(), 4) for name, count in products.most_common()}
 
 
-def along_axis(value: Tensor, node: Node, axis: int, size: int) -> Tensor | None:
-    """Returns a constant operand of `node` as a vector, or None if it varies along another axis."""
-    sizes = (1,) * (rank(node) - value.dim()) + tuple(value.shape)
-    if len(sizes) != rank(node) or value.numel() != sizes[axis] or sizes[axis] not in (1, size):
-        return None
-    return value.float().reshape(-1).expand(size)
-
-
 def per_channel(values: Tensor, dimensions: int, axis: int) -> Tensor:
     """Shapes a vector to broadcast along `axis` of a tensor with that many dimensions."""
     return values.reshape(-1, *(1,) * (dimensions - 1 - axis))

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from deploykit.graph import builder
 from deploykit.graph.builder import Builder
-from deploykit.graph.linear_maps import LinearMap, along_axis
+from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (
     REARRANGEMENTS,
     aten,
@@ -25,6 +25,7 @@ from deploykit.graph.nodes import (
     is_op,
     only_user,
     op_name,
+    rank,
 )
 from deploykit.rules.rulebook.rule import Context, Match
 
@@ -49,11 +50,8 @@ def match(node: Node, context: Context) -> Match | None:
         source = first_input(source)
     if (layer := LinearMap.of(source)) and only_user(source):
         uniform = [value.reshape(()) if moves else value for value in affine]
-        scales, shifts = (
-            along_axis(value, source, layer.channel_axis, layer.outputs) for value in uniform
-        )
-        if scales is not None and shifts is not None:
-            folded = layer.then_affine(scales, shifts)
+        if vectors := _along_axis(uniform, source, layer.channel_axis, layer.outputs):
+            folded = layer.then_affine(*vectors)
             return Match(_MESSAGE, lambda _: _replace_layer(node, source, folded), waste=1.0)
     users = {user: it for user in node.users if (it := _absorbing(user, node, scale, shift))}
     if len(users) == len(node.users):
@@ -82,10 +80,17 @@ def _absorbing(user: Node, node: Node, scale: Tensor, shift: Tensor) -> LinearMa
     layer = LinearMap.of(user)
     if layer is None or (layer.reads_zeros and shift.any()):
         return None
-    scales, shifts = (
-        along_axis(value, node, layer.channel_axis, layer.inputs) for value in (scale, shift)
-    )
-    return None if scales is None or shifts is None else layer.after_affine(scales, shifts)
+    vectors = _along_axis([scale, shift], node, layer.channel_axis, layer.inputs)
+    return layer.after_affine(*vectors) if vectors else None
+
+
+def _along_axis(values: list[Tensor], node: Node, axis: int, size: int) -> list[Tensor] | None:
+    """Returns constant operands of `node` as vectors, or None if one varies along another axis."""
+    for value in values:
+        sizes = (1,) * (rank(node) - value.dim()) + tuple(value.shape)
+        if len(sizes) != rank(node) or value.numel() != sizes[axis] or sizes[axis] not in (1, size):
+            return None
+    return [value.float().reshape(-1).expand(size) for value in values]
 
 
 def _replace_layer(node: Node, old: Node, folded: LinearMap) -> Node:
