@@ -15,7 +15,7 @@ from deploykit.frontend.capture import input_values
 from deploykit.frontend.halves import has_half_weights, widen, widening_warnings
 from deploykit.frontend.method_set import MethodSet, as_whole_model, load_methods
 from deploykit.frontend.model import Model, leave_training_mode
-from deploykit.frontend.output_kinds import DECLARATION, KnownOutputs, declared_kinds
+from deploykit.frontend.output_kinds import DECLARATION, declared_kinds, run_example
 from deploykit.frontend.quantized_modules import (
     QuantizedWeights,
     needs_unpacking,
@@ -137,11 +137,10 @@ def _ready(name: str, module: nn.Module, signature: Signature, **extras: Any) ->
     if is_half:
         widen(flat.model)
     extras["attribute_state"] = adopt_attribute_state(flat.model, [(flat, signature.example)])
-    with (known := KnownOutputs()).watching(flat.model):
-        result, reset = on_example(lambda: flat.structured(signature.example))
+    (result, known), reset = on_example(lambda: run_example(flat, signature.example))
     outputs = named_outputs(result)
     declared = declared_kinds(extras.get("output_kinds"), {"forward": outputs})
-    extras["output_kinds"] = known.kinds(outputs) | declared["forward"]
+    extras["output_kinds"] = known | declared["forward"]
     if is_half:
         extras["widening_warnings"] = tuple(widening_warnings(given, outputs))
     return Model(name, flat, signature, result, reset, quantized_weights=weights, **extras)

@@ -13,7 +13,7 @@ from deploykit.frontend.attribute_state import adopt_attribute_state
 from deploykit.frontend.halves import has_half_weights
 from deploykit.frontend.methods import Method, WholeModel
 from deploykit.frontend.model import Model, leave_training_mode
-from deploykit.frontend.output_kinds import DECLARATION, KnownOutputs, declared_kinds
+from deploykit.frontend.output_kinds import DECLARATION, declared_kinds, run_example
 from deploykit.frontend.quantized_modules import needs_unpacking
 from deploykit.frontend.state import Snapshot, buffers, written_buffers
 from deploykit.frontend.structure import FlatModule, Signature, named_outputs
@@ -148,15 +148,14 @@ def _on_example(
         torch.no_grad(),
         blamed_on(f"Running {title} on its example inputs", _EXAMPLE_REMEDY),
         written_buffers(flat) as written,
-        (known := KnownOutputs()).watching(whole.module),
     ):
-        result = flat.structured(signature.example)
-    if not ((outputs := named_outputs(result, may_be_empty=True)) or written):
+        result, known = run_example(flat, signature.example)
+    if not (named_outputs(result, may_be_empty=True) or written):
         raise BadInputError(
             f"{title} returns no tensor and writes to no buffer.",
             "Return its result, or keep it in a tensor from register_buffer().",
         )
     data = method.calibration
     calibration = data if data is None or callable(data) else lambda: data
-    model = Model(title, flat, signature, result, reset, shapes, calibration)
-    return replace(model, output_kinds=known.kinds(outputs)), frozenset(written)
+    model = Model(title, flat, signature, result, reset, shapes, calibration, output_kinds=known)
+    return model, frozenset(written)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
 from deploykit.formats.evidence import OutputKind
+from deploykit.frontend.structure import FlatModule, Tensors, named_outputs
 from deploykit.support.errors import BadInputError
 
 DECLARATION = "OUTPUT_KINDS"
@@ -21,33 +22,29 @@ _EMBEDDINGS = ("pooler_output", "text_embeds", "image_embeds", "sentence_embeddi
 _NO_SOFTMAX = ("regression", "multi_label_classification")
 
 
-class KnownOutputs:
-    """Watches a call for the tensors that come straight from a model of transformers or timm."""
+def run_example(flat: FlatModule, example: Tensors) -> tuple[Any, dict[str, OutputKind]]:
+    """Returns the result, and the kinds of the outputs that come from transformers or timm.
 
-    def __init__(self) -> None:
-        self._seen: list[tuple[Tensor, int, OutputKind]] = []
+    A tensor that was changed afterwards, even in place, may mean anything.
+    """
+    seen: list[tuple[Tensor, int, OutputKind]] = []
 
-    @contextmanager
-    def watching(self, module: nn.Module) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for part in module.modules():
-                if _comes_from(part, "transformers", "sentence_transformers", "timm"):
-                    hooks.enter_context(part.register_forward_hook(self._note))
-            yield
-
-    def kinds(self, outputs: Mapping[str, Tensor]) -> dict[str, OutputKind]:
-        """A tensor that was changed afterwards, even in place, may mean anything."""
-        return {
-            name: kind
-            for name, output in outputs.items()
-            for tensor, version, kind in self._seen
-            if output is tensor and output._version == version and _suits(kind, output)
-        }
-
-    def _note(self, module: nn.Module, _: object, result: Any) -> None:
+    def note(module: nn.Module, _: object, result: Any) -> None:
         for tensor, kind in _meanings(module, result):
             if isinstance(tensor, Tensor) and (kind is OutputKind.LOGITS or tensor.dim() == 2):
-                self._seen.append((tensor, tensor._version, kind))
+                seen.append((tensor, tensor._version, kind))
+
+    with ExitStack() as hooks:
+        for part in flat.model.modules():
+            if _comes_from(part, "transformers", "sentence_transformers", "timm"):
+                hooks.enter_context(part.register_forward_hook(note))
+        result = flat.structured(example)
+    return result, {
+        name: kind
+        for name, output in named_outputs(result, may_be_empty=True).items()
+        for tensor, version, kind in seen
+        if output is tensor and output._version == version and _suits(kind, output)
+    }
 
 
 def declared_kinds(
