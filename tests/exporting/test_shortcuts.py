@@ -1,6 +1,7 @@
 """The patches apply only to our own lowering, and the shortcuts among them change nothing."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -35,17 +36,19 @@ def small_model():
 
 
 def lowered(model):
-    forward = (detached_graph(capture(model).program), model.signature.example, None)
+    graph = detached_graph(capture(model).program)
+    forward = (graph, model.signature.example, model.dynamic_shapes)
     return lower_methods({"forward": forward}, {}, None, shares_state=False)
 
 
 def in_force():
-    """Lists the patches whose attribute is now deploykit's, or the stand-in `list`."""
+    """Lists the patches whose attribute is now deploykit's, or one of its stand-ins."""
     found = (getattr(owner, name, None) for owner, name, _ in patches.FIXES + patches.SHORTCUTS)
-    return [it for it in found if it is list or getattr(it, "__module__", "") == patches.__name__]
+    own = (list, patches._NO_TRACEBACKS)
+    return [it for it in found if it in own or getattr(it, "__module__", "") == patches.__name__]
 
 
-@pytest.mark.parametrize("flow", ["ours", "stock int8"])
+@pytest.mark.parametrize("flow", ["ours", "ours with a dynamic height", "stock int8"])
 def test_the_program_is_the_same_after_far_fewer_retraces(flow, monkeypatch):
     model, retraces, retrace = small_model(), [], ExportPass.call_submodule
     monkeypatch.setattr(
@@ -56,7 +59,9 @@ def test_the_program_is_the_same_after_far_fewer_retraces(flow, monkeypatch):
     def quantized(model):
         return stock_program(model, NumberFormat.INT8, [model.signature.example])
 
-    export = lowered if flow == "ours" else quantized
+    if "dynamic" in flow:
+        model = replace(model, dynamic_shapes=({2: torch.export.Dim("height", min=4, max=9)},))
+    export = lowered if flow.startswith("ours") else quantized
     quick = export(model)
     with_shortcuts = len(retraces)
     monkeypatch.setattr(patches, "SHORTCUTS", ())

@@ -7,6 +7,7 @@ lowering retraces a graph some thirty times, and most of its passes find nothing
 from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
@@ -163,11 +164,13 @@ def _inferring_shapes_once(fx: Any) -> Any:
 def _identity(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_identity, value))
-    if isinstance(value, FakeTensor) and not value._has_symbolic_sizes_strides:
-        return id(value), value.shape, value.stride()
+    if isinstance(value, FakeTensor):
+        return id(value), _identity(value.shape), _identity(value.stride())
+    if isinstance(value, torch.SymInt):
+        return "size", value.node.expr
     if isinstance(value, _LITERALS):
         return repr(value)
-    raise TypeError("only literals and fake tensors of fixed sizes have an identity")
+    raise TypeError("only literals, sizes and fake tensors have an identity")
 
 
 def _compiling_only_changes(recompile: Any) -> Any:
@@ -211,6 +214,7 @@ def _decomposing_once(run_decompositions: Any) -> Any:
     return decompose
 
 
+_NO_TRACEBACKS = SimpleNamespace(extract=lambda: SimpleNamespace(summary=list))
 _write_back = import_module("executorch.exir.passes.insert_write_back_for_buffers_pass")
 FIXES: tuple[Patch, ...] = (
     (xnnpack_config, "has_free_unbacked_symbols", lambda _: _may_be_empty),
@@ -226,6 +230,8 @@ SHORTCUTS: tuple[Patch, ...] = (
     (ConvertToUpsampleBilinear2d, "call", _only_with_upsampling),
     # A node's history never changes, but every pass would make a deep copy of it.
     (NodeSource, "__deepcopy__", lambda _: lambda source, memo: source),
+    # Each new node would get a stack trace, which could show only generated code.
+    (torch.fx.proxy, "CapturedTraceback", lambda _: _NO_TRACEBACKS),
     # These patterns take seconds to trace, and have ops that no partition can contain.
     (sdpa, "get_graphs", lambda _: list),
 )
