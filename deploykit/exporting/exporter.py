@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from deploykit.backends.interface import Implementation
 from deploykit.backends.runtime import HostRuntime
 from deploykit.checking.lint import lint
@@ -102,6 +104,12 @@ class Exporter(ExitStack):
     @property
     def method_names(self) -> list[str]:
         return list(self._captures)
+
+    def spare_a_core(self) -> None:
+        """torch's threads spin for each other, so one that lacks a core slows all ten times."""
+        threads = torch.get_num_threads()
+        self.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(max(1, threads - 1))
 
     def require_metric(self) -> None:
         if self.methods.whole.evaluate is None:

@@ -84,6 +84,8 @@ def tradeoff(
         session = Session(connection, facts, hardware, measuring)
         threads = _thread_count(wanted.threads, emulated=bool(facts.emulated))
         meter = stack.enter_context(PlanMeter(session, connection.interrupt, threads))
+        if facts.emulated:
+            exporter.spare_a_core()
 
         def build(recipe: Recipe) -> Artifact:
             artifact = exporter.candidate(recipe)

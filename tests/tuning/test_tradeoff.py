@@ -2,11 +2,13 @@ import json
 import shutil
 import threading
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from rich.console import Console
 
@@ -162,8 +164,15 @@ def on_the_phone(made, folder, monkeypatch, before_fp32):
     )
 
 
-def test_an_emulator_counts_a_plan_while_the_next_is_exported(made, phone, tmp_path, monkeypatch):
-    in_int8, in_fp32 = on_the_phone(made, tmp_path, monkeypatch, lambda: None).points
+def test_an_emulator_gets_a_core_to_count_a_plan_while_the_next_is_exported(
+    made, phone, tmp_path, monkeypatch, request
+):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    seen = []
+    result = on_the_phone(made, tmp_path, monkeypatch, lambda: seen.append(torch.get_num_threads()))
+    assert (seen, torch.get_num_threads()) == ([1], 2)
+    in_int8, in_fp32 = result.points
     assert in_int8.row.instructions < in_fp32.row.instructions / 2
     assert in_int8.row.metrics[METRIC].exported > 100 * in_fp32.row.metrics[METRIC].exported
 
