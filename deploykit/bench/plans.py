@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from deploykit.bench.series import Series
 from deploykit.bench.session import Session
-from deploykit.bench.subject import artifact_subject
+from deploykit.bench.subject import load_subject
 from deploykit.formats.artifact import Artifact
 from deploykit.support.errors import DeviceError
 from deploykit.support.interrupts import Cancelled, Interrupt
@@ -49,7 +49,7 @@ class PlanMeter(AbstractContextManager["PlanMeter"]):
         self._worker.shutdown(cancel_futures=True)
 
     def _series(self, artifact: Artifact) -> Series:
-        return self._session.series(artifact_subject(artifact), self._threads)
+        return self._session.series(load_subject(artifact.folder), self._threads)
 
     def _count(self, series: Series) -> Series:
         """If the device is lost, the plans that it has counted keep their rows."""
