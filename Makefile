@@ -1,7 +1,7 @@
 BIN := .venv/bin
 CPP := $(shell find android_runner deploykit tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-qnnpack32 test-versions lint lint-workflows format docs schema dist fuzz setup
+.PHONY: demo test test-quick test-qnnpack32 test-versions test-operators lint lint-workflows format docs schema dist fuzz setup
 
 demo: setup
 	$(BIN)/deploykit push-and-bench examples/convnext.py --device virtual --with-stock -o runs/demo
@@ -23,6 +23,10 @@ test-qnnpack32: setup
 # This downloads several releases of torch. ONLY="executorch-1.6 app-1.0" chooses some of them.
 test-versions: setup
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/versions.py $(ONLY)
+
+# This runs the operator tests in ExecuTorch's wheel. ONLY="prelu median" chooses some of them.
+test-operators: setup
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/operator_suite.py $(ONLY)
 
 lint: setup
 	$(BIN)/ruff format --check

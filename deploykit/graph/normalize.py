@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from deploykit.graph.branches import inline_branches
 from deploykit.graph.builder import Builder, erase, replace, tidied
 from deploykit.graph.complex_pairs import split_complex
+from deploykit.graph.decompositions.table import decompose
 from deploykit.graph.linear_maps import LinearMap, per_channel
 from deploykit.graph.nodes import (
     STATE,
@@ -70,13 +71,15 @@ def simplify(graph: Graph) -> None:
 
 
 def _simplify(node: Node) -> None:
-    if node._erased or node.op not in ("call_function", "get_attr") or not is_tensor(node):
+    if node._erased or node.op not in ("call_function", "get_attr"):
         return
-    for step in _STEPS:
+    for step in _STEPS if is_tensor(node) else ():
         if (replacement := step(node)) is not None:
             replace(node, replacement)
             _simplify(replacement)
             return
+    for added in decompose(node):
+        _simplify(added)
 
 
 def _fold_constant(node: Node) -> Node | None:
@@ -229,6 +232,15 @@ def _plain_linear(node: Node) -> Node | None:
     return None
 
 
+def _pooling_without_indices(node: Node) -> Node | None:
+    if not (is_op(node, operator.getitem) and node.args[1] == 0):
+        return None
+    pool = first_input(node)
+    if is_op(pool, aten.max_pool2d_with_indices.default) and only_user(pool):
+        return Builder(node)(aten.max_pool2d.default, *pool.args, **pool.kwargs)
+    return None
+
+
 _STEPS = (
     _fold_constant,
     _drop_copy,
@@ -238,4 +250,5 @@ _STEPS = (
     _fold_batch_norm,
     _squared_root,
     _plain_linear,
+    _pooling_without_indices,
 )

@@ -9,7 +9,6 @@ neighbouring frames, and pooling runs over the image and then over the depth.
 """
 
 import math
-import operator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -20,7 +19,6 @@ from torch.fx import Node
 from deploykit.graph.builder import Builder, Size
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (
-    GENERIC_SIZE,
     arguments,
     aten,
     constant_inputs,
@@ -30,7 +28,6 @@ from deploykit.graph.nodes import (
     is_op,
     op_name,
     rank,
-    shape,
     variable_inputs,
 )
 from deploykit.graph.relayout import is_elementwise
@@ -49,9 +46,6 @@ def match(node: Node, context: Context) -> Match | None:
         return Match("a 3-D convolution has no kernel", lambda build: _convolution(build, layer))
     if op_name(node) in _POOLS or _is_global_mean(node):
         return Match(_POOLING, lambda build: _pooling(build, node))
-    if kernel := _adaptive_maximum(node):
-        x = first_input(first_input(node))
-        return Match(_POOLING, lambda build: build(aten.max_pool3d.default, x, kernel, kernel))
     if _works_on_frames(node):
         return Match("an op between 3-D layers changes their layout", partial(_on_frames, node))
     return None
@@ -145,18 +139,6 @@ def _pooling_steps(node: Node) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
         image += [given["count_include_pad"], divisor]
         depth += [given["count_include_pad"], divisor and 1]
     return op, tuple(image), () if depth[:2] == [[1, 1], [1, 1]] else tuple(depth)
-
-
-def _adaptive_maximum(node: Node) -> list[int] | None:
-    """Returns the kernel of adaptive max pooling whose windows are all of one size."""
-    if not (is_op(node, operator.getitem) and node.args[1] == 0):
-        return None
-    if not is_op(pool := first_input(node), aten.adaptive_max_pool3d.default):
-        return None
-    sizes = list(zip(generic_shape(first_input(pool))[-3:], shape(node)[-3:], strict=True))
-    if any(before % after or before > GENERIC_SIZE // 1000 for before, after in sizes):
-        return None
-    return [before // after for before, after in sizes]
 
 
 def _is_global_mean(node: Node) -> bool:
