@@ -22,12 +22,9 @@ class Context:
 
     def cost(self, layer: "LinearMap", like: "Node") -> float:
         """Estimates the cost of `layer` if its output has as many positions as that of `like`."""
-        from deploykit.graph.linear_maps import LinearMap
-        from deploykit.graph.nodes import FLOAT_ONLY, elements
+        from deploykit.graph.nodes import FLOAT_ONLY, elements, shape
 
-        current = LinearMap.of(like)
-        assert current is not None
-        pixels = elements(like) // current.outputs
+        pixels = elements(like) // shape(like)[1 if layer.kernel else -1]
         precisions = [self.float_precision] if like.meta.get(FLOAT_ONLY) else self.layer_precisions
         return min(self.cpu.linear_map(layer, pixels, precision) for precision in precisions)
 

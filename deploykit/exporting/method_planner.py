@@ -1,16 +1,16 @@
 """The first stages of the pipeline for one method: rewrite, plan and quantize."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import chain
 
 from torch.fx import GraphModule
 
-from deploykit.backends.interface import Implementation, Plan, PlanSpace
+from deploykit.backends.interface import Implementation, Ladder, Plan, PlanSpace
 from deploykit.formats.manifest import Rewrite
 from deploykit.formats.number_format import AllowedFormats
-from deploykit.formats.plan import PlanMismatchError
+from deploykit.formats.plan import MethodPlan, PlanMismatchError
 from deploykit.formats.recipe import Recipe
 from deploykit.frontend.capture import capture
 from deploykit.frontend.shapes import with_shapes
@@ -34,8 +34,8 @@ class MethodPlanner:
         self._example = implementation.captured.model.signature.example
         self.shapes = _shapes(typical or self._example)
         self._traced = cache(self._trace)
-        # Searches that differ only in their limits share the latest graph and all its plans.
-        self._rewritten, self._space = lru_cache(1)(self._rewrite), lru_cache(1)(self._make_space)
+        # Searches that differ only in their limits share both forms of the graph and their plans.
+        self._rewritten, self._space = lru_cache(2)(self._rewrite), lru_cache(2)(self._make_space)
 
     @property
     def graph(self) -> GraphModule:
@@ -61,6 +61,22 @@ class MethodPlanner:
     def space(self, recipe: Recipe, formats: AllowedFormats) -> PlanSpace:
         return self._space(self.rewritten(recipe, formats)[0], formats)
 
+    def ladders(
+        self, recipe: Recipe, formats: AllowedFormats, need_db: float, priced: AllowedFormats
+    ) -> Iterator[Iterator[Sequence[Plan]]]:
+        """Yields the rewritten graph's ladders, then those without the rules that round worse."""
+        yield self.space(recipe, formats).ladders(need_db, priced)
+        applied = {each.rule for each in self.rewritten(recipe, formats)[1]}
+        rules = rules_of(recipe, self._backend)
+        names = tuple(it.name for it in rules if it.may_round_worse and it.name in applied)
+        if names and not formats.only_fp32:
+            space = self.space(recipe.without(names), formats)
+            yield (_marked(ladder, names) for ladder in space.ladders(need_db, priced))
+
+    def replay(self, recipe: Recipe, formats: AllowedFormats, stored: MethodPlan) -> Plan:
+        space = self.space(recipe.without(stored.without_rules), formats)
+        return replace(space.replay(stored.model_copy(update={"without_rules": ()})), stored=stored)
+
     def quantized(self, plan: Plan) -> GraphModule:
         """Applies a plan, without the outputs that were added only to plan with."""
         own, planned = (len(judge.names) for judge in (self.judge, self._traced(self.shapes)[2]))
@@ -84,6 +100,14 @@ class MethodPlanner:
     def _make_space(self, graph: GraphModule, formats: AllowedFormats) -> PlanSpace:
         implementation, _, judge = self._traced(self.shapes)
         return implementation.plan_space(copy_module(graph), formats, judge)
+
+
+def _marked(ladder: Sequence[Plan], without_rules: tuple[str, ...]) -> Ladder:
+    def mark(rung: int) -> Plan:
+        stored = ladder[rung].stored.model_copy(update={"without_rules": without_rules})
+        return replace(ladder[rung], stored=stored)
+
+    return Ladder(len(ladder), mark)
 
 
 def _shapes(call: Tensors) -> Shapes:

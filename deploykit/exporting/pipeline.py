@@ -99,11 +99,14 @@ class Pipeline:
             return replace(built, warnings=warnings, fallback=fallback)
         raise wrong_in_fp32(self.trials, problems[-1], wrong)
 
-    def rewrites(self, recipe: Recipe, formats: AllowedFormats | None = None) -> list[Rewrite]:
-        """Where the recipe's rules apply, in all methods."""
+    def rewrites(
+        self, recipe: Recipe, formats: AllowedFormats | None = None, plan: StoredPlan | None = None
+    ) -> list[Rewrite]:
+        """Where the recipe's rules apply in all methods, except those that the plan leaves out."""
         found: dict[str, Rewrite] = {}
-        for planner in self._planners.values():
-            for each in planner.rewritten(recipe, formats or self._formats(recipe))[1]:
+        for name, planner in self._planners.items():
+            own = recipe.without(plan.methods[name].without_rules if plan else ())
+            for each in planner.rewritten(own, formats or self._formats(recipe))[1]:
                 modules = tuple(dict.fromkeys((*found.get(each.rule, each).modules, *each.modules)))
                 found[each.rule] = each.model_copy(update={"modules": modules})
         return list(found.values())
@@ -151,14 +154,13 @@ class Pipeline:
 
     def _searched(self, recipe: Recipe, budget: Budget, keeps_metric: bool) -> Built:
         formats = self._with_shared_weights(recipe, self._formats(recipe))
-        spaces = {name: it.space(recipe, formats) for name, it in self._planners.items()}
         limit_mb = self.options.max_size_mb
         limit = math.inf if limit_mb is None else limit_mb * 1e6
         failures_on_arm = count()
 
         def ladders(
             method: str, need_db: float, byte_price: float, earlier: Mapping[str, Plan]
-        ) -> Iterator[Sequence[Plan]]:
+        ) -> Iterator[Iterator[Sequence[Plan]]]:
             """Each method keeps the bits that an earlier one chose for the weights they share."""
             bits = {
                 it: n
@@ -166,9 +168,8 @@ class Pipeline:
                 for it, n in plan.weight_bits.items()
             }
             shared = frozenset((digest, bits.get(digest)) for digest, _ in formats.shared)
-            return spaces[method].ladders(
-                need_db, replace(formats, byte_price=byte_price, shared=shared)
-            )
+            priced = replace(formats, byte_price=byte_price, shared=shared)
+            return self._planners[method].ladders(recipe, formats, need_db, priced)
 
         def check(plans: Mapping[str, Plan], max_bytes: float) -> Built:
             metric = self.metric_problem if keeps_metric else lambda _: None
@@ -185,10 +186,11 @@ class Pipeline:
                 else {name: list(plan.graph.graph.nodes) for name, plan in plans.items()}
             )
             for name, nodes in faulty.items():
-                spaces[name].bar_fp16(plans[name], set(nodes))
+                own = recipe.without(plans[name].stored.without_rules)
+                self._planners[name].space(own, formats).bar_fp16(plans[name], set(nodes))
             return replace(built, misses={}) if faulty else built
 
-        search = Search(list(spaces), ladders, check, budget)
+        search = Search(list(self._planners), ladders, check, budget)
         need_db = self._first_need_db(recipe, formats)
         built = search.run(need_db, limit)
         if built.problem and not any(each.problem for each in built.judgements.values()):
@@ -217,7 +219,7 @@ class Pipeline:
         )
         rejected = {"plans_rejected": self.trials.rejected_by_tests}
         evidence = [each.model_copy(update=rejected) for each in built.evidence]
-        rewrites = self.rewrites(recipe, formats)
+        rewrites = self.rewrites(recipe, formats, stored)
         return replace(built, stored=stored, limits=limits, evidence=evidence, rewrites=rewrites)
 
     def _first_need_db(self, recipe: Recipe, formats: AllowedFormats) -> float:
@@ -237,7 +239,7 @@ class Pipeline:
         log.info("Replaying the recipe's plan, without a search")
         try:
             plans = {
-                name: planner.space(recipe, formats).replay(stored.methods[name])
+                name: planner.replay(recipe, formats, stored.methods[name])
                 for name, planner in self._planners.items()
             }
             built = self.trials.run(plans, may_skip_arm=True)
@@ -245,7 +247,7 @@ class Pipeline:
             raise recipe_refusal(_describe(fault)) from fault
         if built.problem:
             raise recipe_refusal(built.problem)
-        return replace(built, stored=stored, rewrites=self.rewrites(recipe, formats))
+        return replace(built, stored=stored, rewrites=self.rewrites(recipe, formats, stored))
 
     def _stock(self, precision: NumberFormat) -> Built:
         if self._data.methods.named:

@@ -13,6 +13,7 @@ class MethodPlan(Record):
     """It holds no weights and no ranges, so it also serves a retrained model."""
 
     shapes: tuple[tuple[int, ...], ...] = ()  # The sizes of the inputs that the rules were run for.
+    without_rules: tuple[str, ...] = ()  # The search found the graph better without these.
     exact_gelu: bool = False  # Otherwise GELU's erf form stands in for its tanh form.
     passes: tuple[str, ...] = ()  # What was done to the graph before it was quantized, in order.
     bases: dict[str, str] = Field(default_factory=dict)  # How smoothing changed each layer's input.

@@ -65,6 +65,9 @@ class Recipe(ExportOptions.table("recipe", Record)):  # type: ignore[misc]
     def but(self, **changes: Any) -> "Recipe":
         return Recipe(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
 
+    def without(self, rules: tuple[str, ...]) -> "Recipe":
+        return self.but(without_rules=(*self.without_rules, *rules))
+
     def made_with(self, options: ExportOptions, target: str) -> "Recipe":
         """Adds the backend, the floors and the other settings that were given."""
         names = (Recipe.model_fields.keys() & options.given.keys()) - CHOICES

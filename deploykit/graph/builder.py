@@ -1,5 +1,6 @@
 """The one way to change a graph: build a replacement for a node, then swap it in."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +38,7 @@ class Builder:
     """Inserts nodes before `anchor`, and gives them its origin. Tensors become constants."""
 
     def __init__(self, anchor: Node, *, float_only: bool = False, fp32_only: bool = False) -> None:
-        self._anchor = anchor
+        self._anchor, self._origin = anchor, origin(anchor)
         self._fp32_only = fp32_only or bool(anchor.meta.get(FP32_ONLY))
         self._float_only = float_only or self._fp32_only or bool(anchor.meta.get(FLOAT_ONLY))
         self._graph = anchor.graph
@@ -52,7 +53,7 @@ class Builder:
         with self._mode, enable_python_dispatcher():
             values: Any = map_arg((lifted, kwargs), lambda source: source.meta["val"])
             node.meta["val"] = op(*values[0], **values[1])
-        set_origin(node, origin(self._anchor))
+        set_origin(node, self._origin)
         node.meta[FLOAT_ONLY], node.meta[FP32_ONLY] = self._float_only, self._fp32_only
         return node
 
@@ -65,6 +66,12 @@ class Builder:
     def in_fp32(self) -> "Builder":
         """A builder whose nodes do not run in fp16 either."""
         return Builder(self._anchor, fp32_only=True)
+
+    def named_after(self, node: Node) -> "Builder":
+        """A builder whose nodes get the origin of another node."""
+        builder = copy.copy(self)
+        builder._origin = origin(node)
+        return builder
 
     def again(self, node: Node, replacements: Mapping[Node, Node], **changes: Any) -> Node:
         """Repeats a call with some inputs replaced, and with the named arguments changed."""

@@ -4,13 +4,23 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from deploykit.graph.builder import Builder
-from deploykit.graph.nodes import arguments, aten, constant, elements, is_float_op, rank
+from deploykit.graph.nodes import (
+    Origin,
+    arguments,
+    aten,
+    constant,
+    elements,
+    is_float_op,
+    origin,
+    rank,
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,48 @@ class LinearMap:
     def reads_zeros(self) -> bool:
         """Whether some outputs read padding, so that an input shift cannot fold into the bias."""
         return self.transposed or any(self.padding)
+
+    @cached_property
+    def connections(self) -> Tensor:
+        """Whether each output reads each input of its group, as [groups, outputs, inputs]."""
+        return self.weight.reshape(self.groups, -1, self.weight.shape[1], self.taps).any(3)
+
+    @property
+    def has_zeroed_channels(self) -> bool:
+        """Whether all the weights of some output, or for some input, are zero."""
+        corners = self.weight.reshape(self.outputs, -1, self.taps)[..., 0]
+        # A zeroed channel shows in the first column or in a group's first row, which is quick.
+        if corners[:, :1].all() and corners[:: max(1, self.outputs // self.groups)].all():
+            return False
+        return not (self.connections.any(2).all() and self.connections.any(1).all())
+
+    def narrowed(self, inputs: Tensor, outputs: Tensor) -> "LinearMap":
+        """Keeps the channels of these masks. All groups that stay must keep equally many."""
+        read = inputs.reshape(self.groups, -1).repeat_interleave(self.outputs // self.groups, 0)
+        weight = self.weight[read & outputs[:, None]].reshape(int(outputs.sum()), -1, *self.kernel)
+        bias = None if self.bias is None else self.bias[outputs]
+        return replace(self, weight=weight, bias=bias, groups=int(inputs.sum()) // weight.shape[1])
+
+    def pointwise(self, matrix: Tensor) -> "LinearMap":
+        """Returns a layer on the same input that applies a matrix to each position."""
+        ones, zeros = (1,) * len(self.kernel), (0,) * len(self.kernel)
+        weight = matrix.reshape(*matrix.shape, *ones)
+        return LinearMap(self.input, weight, None, ones, zeros, ones, output_padding=zeros)
+
+    def composes_with(self, outer: "LinearMap") -> bool:
+        """Whether one layer equals this one followed by `outer`."""
+        keeps_padding = self.is_pointwise and not (outer.reads_zeros and self.bias is not None)
+        return len(self.kernel) == len(outer.kernel) and (outer.is_pointwise or keeps_padding)
+
+    def then(self, outer: "LinearMap") -> "LinearMap":
+        """Returns that layer. It has the groups that both have."""
+        groups = math.gcd(self.groups, outer.groups)
+        weights = (it.regrouped(groups).weight.unflatten(0, (groups, -1)) for it in (outer, self))
+        # One kernel is 1x1, so broadcasting the taps is their convolution.
+        weight = torch.einsum("gom...,gmi...->goi...", *map(Tensor.double, weights)).flatten(0, 1)
+        bias = outer.after_affine(torch.ones(outer.inputs), self.bias_or_zeros()).bias
+        window = self if outer.is_pointwise else outer
+        return replace(window, input=self.input, weight=weight.float(), bias=bias, groups=groups)
 
     def bias_or_zeros(self) -> Tensor:
         return torch.zeros(self.outputs) if self.bias is None else self.bias
@@ -167,6 +219,17 @@ def multiply_add_shares(precisions: Mapping[Node, str]) -> dict[str, float]:
         if layer := LinearMap.of(node):
             products[precision] += elements(node) * layer.weight[0].numel()
     return {name: round(count / products.total(), 4) for name, count in products.most_common()}
+
+
+def scattered_zeros(module: GraphModule) -> dict[Origin, float]:
+    """Returns the share of each layer's weights that are zero, apart from its zeroed channels."""
+    shares = {}
+    for node in module.graph.nodes:
+        if (layer := LinearMap.of(node)) and (place := origin(node)) and layer.weight.any():
+            links = layer.connections
+            live = (links.any(2).sum(1) * links.any(1).sum(1)).sum() * layer.taps
+            shares[place] = 1 - float(layer.weight.count_nonzero() / live)
+    return shares
 
 
 def per_channel(values: Tensor, dimensions: int, axis: int) -> Tensor:

@@ -25,16 +25,11 @@ _FREE_WEIGHTS, _MAX_GROWTH = 1 << 14, 1.25
 def match(node: Node, context: Context) -> Match | None:
     outer = LinearMap.of(node)
     inner = LinearMap.of(outer.input) if outer else None
-    if outer is None or inner is None or len(outer.kernel) != len(inner.kernel):
+    if outer is None or inner is None or not inner.composes_with(outer):
         return None
     if bool(node.meta.get(FLOAT_ONLY)) != bool(outer.input.meta.get(FLOAT_ONLY)):
         return None
-    if outer.is_pointwise:
-        geometry = inner
-    elif inner.is_pointwise and not (outer.reads_zeros and inner.bias is not None):
-        geometry = outer
-    else:
-        return None
+    geometry = inner if outer.is_pointwise else outer
     weight = torch.empty(outer.outputs, inner.inputs, *geometry.kernel, device="meta")
     outline = replace(geometry, input=inner.input, weight=weight, groups=1)
     replaced = [(node, outer), (outer.input, inner)][: 2 if only_user(outer.input) else 1]
@@ -45,14 +40,7 @@ def match(node: Node, context: Context) -> Match | None:
         return None
     return Match(
         f"two layers in a row map {inner.inputs} to {inner.outputs} to {outer.outputs} channels",
-        lambda build: _composed(outline, outer.regrouped(1), inner.regrouped(1)).emit(build),
+        lambda build: inner.then(outer).regrouped(1).emit(build),
         waste=1 - after / before,
         nodes=[place for place, _ in replaced],
     )
-
-
-def _composed(outline: LinearMap, outer: LinearMap, inner: LinearMap) -> LinearMap:
-    # One kernel is 1x1, so broadcasting the taps is their convolution.
-    weight = torch.einsum("om...,mi...->oi...", outer.weight.double(), inner.weight.double())
-    shifted = outer.after_affine(torch.ones(outer.inputs), inner.bias_or_zeros())
-    return replace(outline, weight=weight.float(), bias=shifted.bias)

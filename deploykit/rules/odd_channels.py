@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.formats.findings import Severity
-from deploykit.rules.rulebook.rule import Context, Match, Observation
+from deploykit.rules.rulebook.rule import Context, Match, Observation, Phase
 
 if TYPE_CHECKING:
     from torch.fx import Node
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 BACKENDS = ("xnnpack", "qnnpack")
 KERNELS = "GEMM|DWConv"
 OPTIONAL = True
+PHASE = Phase.LATE  # In an earlier phase, DK135 would remove the channels again.
 _BLOCK, _PADDED_TO = 4, 8
 
 

@@ -66,7 +66,7 @@ class Table:
             return Trial(trial.plans, trial.size_bytes) if trial.size_bytes > limit else trial
 
         def ladders(method, need_db, price, earlier):
-            return self.ladders[method][price]
+            return [self.ladders[method][price]]
 
         return Search(list(self.ladders), ladders, check, budget).run(need_db, max_bytes)
 
@@ -171,13 +171,27 @@ def test_a_near_miss_in_one_method_costs_no_other():
     assert {plans["first"] for plans in table.checked} == {found.plans["first"]}
 
 
-def test_a_ladder_that_cannot_gain_is_never_asked_for():
-    def ladders(*_):
-        yield [Plan("cheapest", 100, 0, 3), Plan("exact", 400, 0, math.inf)]
-        raise AssertionError("Making another variant of the graph takes minutes.")
+EXACT = Plan("exact", 400, 0, math.inf)
 
-    found = Search(["m"], ladders, lambda plans, _: Trial(plans, 0), Budget()).run(0)
-    assert found.plans["m"].key == "cheapest"
+
+def only(item):
+    yield item
+    raise AssertionError("Making another variant of the graph takes minutes.")
+
+
+def chosen(graphs):
+    search = Search(["m"], lambda *_: graphs, lambda plans, _: Trial(plans, 0), Budget())
+    return search.run(0).plans["m"].key
+
+
+def test_a_ladder_that_cannot_gain_is_never_asked_for():
+    assert chosen(only(only([Plan("cheapest", 100, 0, 3), EXACT]))) == "cheapest"
+
+
+@pytest.mark.parametrize(("cost", "expected"), [(150, "apart"), (250, "merged in fp16")])
+def test_another_form_of_the_graph_wins_if_it_passes_more_cheaply(cost, expected):
+    merged = [Plan("merged", 100, 0, -3), Plan("merged in fp16", 200, 0, 9), EXACT]
+    assert chosen([[merged], only([Plan("apart", cost, 0, 3), EXACT])]) == expected
 
 
 def test_each_trial_is_announced_with_its_reason_and_what_is_left(caplog):

@@ -41,7 +41,7 @@ def rewritten(rule, module, *inputs, fires=True, dynamic_shapes=None, precision=
     (backend,) = (it.backends[0] for it in all_rules() if it.name == rule)
     rules = rules_of(Recipe(with_rules=(rule,)), backend)
     graph, applied = rewrite(normalize(functional_graph(captured)), rules, context)
-    assert (rule in {it.rule for it in applied}) == fires
+    assert fires in (None, rule in {it.rule for it in applied})
     assert_no_rule_matches(graph, applied, rules, context)
     for call in [example] + [captured.shapes.resized(example, 1)] * bool(dynamic_shapes):
         expected, actual = (

@@ -26,6 +26,7 @@ from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.program import Program
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.linear_maps import scattered_zeros
 from deploykit.graph.quantized import is_quantized
 from deploykit.support.errors import BadInputError, summarize
 from deploykit.support.progress import log
@@ -49,8 +50,10 @@ class Xnnpack(Implementation):
                 failure = f"in {attempt}: {summarize(fault.__cause__ or fault)}"
                 continue
             surveyed = survey(partitioning, Cpu.of(self.target), attempt)
-            bools = self.captured.model.bool_tensors
-            return replace(surveyed, stock_failure=failure, bool_tensors=bools)
+            bools, zeros = self.captured.model.bool_tensors, scattered_zeros(self.graph)
+            return replace(
+                surveyed, stock_failure=failure, bool_tensors=bools, scattered_zeros=zeros
+            )
         raise BadInputError(
             f"ExecuTorch cannot lower {self.captured.model.name} {failure}",
             "`deploykit export` may still succeed, or else names the layer at fault.",

@@ -1,7 +1,7 @@
 """Finds one method's cheapest plan that passes in simulation, by bisecting ladders of plans."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 
@@ -24,19 +24,20 @@ Plan = TypeVar("Plan", bound=Rung)
 
 
 def cheapest_passing(
-    ladders: Iterable[Sequence[Plan]],
+    graphs: Iterable[Iterable[Sequence[Plan]]],
     passes: Callable[[Plan], bool],
     price: Callable[[Plan], float],
     tolerance: float,
 ) -> Plan:
-    """On a ladder, price and accuracy both rise. The first plan of all is the cheapest.
+    """Takes the ladders of each form of the graph. On a ladder, price and accuracy both rise.
+
+    The first plan of a graph is its cheapest, and that of the first graph the cheapest of all.
 
     A gain of less than the share `tolerance` is not looked for, and no later ladder is asked for
     once none is possible. Of the plans that passed within that share, the most exact is taken.
     """
     passed: list[Plan] = []
     best: Plan | None = None
-    first: Plan | None = None
 
     def gains(plan: Plan) -> bool:
         return best is None or price(plan) < price(best) * (1 - tolerance)
@@ -45,8 +46,19 @@ def cheapest_passing(
         passed.extend([plan] if passes(plan) else [])
         return bool(passed) and passed[-1] is plan
 
-    for ladder in ladders:
-        first, low, high = first or ladder[0], 0, len(ladder)
+    def promising() -> Iterator[Sequence[Plan]]:
+        cheapest: list[Plan] = []
+        for ladders in graphs:
+            for number, ladder in enumerate(ladders):
+                cheapest += [] if number else [ladder[0]]
+                yield ladder
+                if not gains(cheapest[-1]):
+                    break
+            if not gains(cheapest[0]):
+                return
+
+    for ladder in promising():
+        low, high = 0, len(ladder)
         if gains(ladder[0]) and tried(ladder[0]):
             best = ladder[0]
         elif best and gains(ladder[0]):
@@ -61,8 +73,6 @@ def cheapest_passing(
                 low = middle
                 continue
             high, best = middle, min(filter(None, (ladder[middle], best)), key=price)
-        if not gains(first):
-            break
     assert best is not None  # One of the ladders ends in an exact plan.
     close = (plan for plan in passed if price(plan) <= price(best) * (1 + tolerance))
     return max(close, key=lambda plan: plan.headroom_db)

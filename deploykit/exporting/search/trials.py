@@ -35,7 +35,8 @@ class Outcome(Protocol):
 
 Trial = TypeVar("Trial", bound=Outcome)
 # Takes a method, the headroom that it needs, the price of a byte, and the earlier methods' plans.
-Ladders = Callable[[str, float, float, Mapping[str, Plan]], Iterable[Sequence[Plan]]]
+# Returns the ladders of each form of the method's graph.
+Ladders = Callable[[str, float, float, Mapping[str, Plan]], Iterable[Iterable[Sequence[Plan]]]]
 
 
 @dataclass
@@ -162,13 +163,12 @@ class Search(Generic[Plan, Trial]):
         """Plans the methods in turn. Without `note`, each gets its cheapest plan unsimulated."""
         plans: dict[str, Plan] = {}
         for name in self._methods:
-            ladders = iter(self._ladders(name, aim[name], price, plans))
-            first = next(ladders)
+            graphs = self._ladders(name, aim[name], price, plans)
             if note is None:
-                plans[name] = first[0]
+                plans[name] = next(chain.from_iterable(graphs))[0]
                 continue
             plans[name] = cheapest_passing(
-                chain([first], ladders),
+                graphs,
                 lambda plan, name=name: self._passes(name, plan, aim[name], note),  # type: ignore[misc]
                 lambda plan: plan.cost + price * plan.weight_bytes,
                 self._budget.tolerance,

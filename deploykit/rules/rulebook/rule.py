@@ -7,8 +7,9 @@ in a model and in a written program alike, so such a file imports torch only ins
 the ops of the docstring's `Ops:` section that run outside the delegate.
 
 A file may set `PHASE`; `KERNELS`, a pattern for the names in a profile where its effect shows, if
-tune is to measure whether it pays; and `OPTIONAL`, if only tune is to apply it. `BACKENDS` names
-those that it serves, if not the default alone; `inspect` gets the survey of the first.
+tune is to measure whether it pays; `OPTIONAL`, if only tune is to apply it; and `MAY_ROUND_WORSE`,
+if the search is to try the graph without it too. `BACKENDS` names those that it serves, if not the
+default alone; `inspect` gets the survey of the first.
 """
 
 from __future__ import annotations
@@ -72,6 +73,7 @@ class Rule:
     inspect: Callable[[Any], Iterable[Observation]] | None
     phase: Phase
     optional: bool
+    may_round_worse: bool
     kernels: str | None
     backends: tuple[str, ...]
 
@@ -96,6 +98,7 @@ def load_rule(explanation: Explanation) -> Rule:
         names.get("inspect"),
         names.get("PHASE", Phase.MAIN),
         names.get("OPTIONAL", False),
+        names.get("MAY_ROUND_WORSE", False),
         names.get("KERNELS"),
         names.get("BACKENDS", (DEFAULT_BACKEND,)),
     )

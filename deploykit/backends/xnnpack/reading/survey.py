@@ -4,12 +4,13 @@ surveyor.py reads a model as the stock flow partitions it, and program_kernels.p
 """
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from deploykit.backends.kernel_list import Kernel, KernelList, Role
 from deploykit.backends.xnnpack.kernels.kernel_costs import KERNEL_OF, KernelCosts, Work
 from deploykit.formats.number_format import NumberFormat
+from deploykit.graph.origin import Origin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class Survey(KernelList):
     quantized: bool  # Whether its layers were meant to be quantized.
     stock_failure: str | None = None
     bool_tensors: Sequence[str] = ()  # The names of such inputs and outputs.
+    # For each layer of the model, the share of zeros among the weights of its live channels.
+    scattered_zeros: Mapping[Origin, float] = field(default_factory=dict)
 
     @property
     def cost(self) -> float:
