@@ -113,6 +113,16 @@ class Implementation(ABC):
         graph = normalize(functional_graph(self.captured))
         return with_own_quantization(graph, self.captured.model.quantized_weights)
 
+    def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
+        """The nodes that no plan can run, as far as the backend knows without lowering."""
+        return ()
+
+    def failing_alone(
+        self, graph: GraphModule, call: Tensors, run: Callable[[Program], object], all_types: bool
+    ) -> Iterable[tuple[Node, str]]:
+        """Tries out the ops on unusual types, or all doubtful ones, and says why any fails."""
+        return ()
+
     @abstractmethod
     def survey(self, precision: NumberFormat) -> KernelList: ...
 

@@ -24,6 +24,7 @@ from deploykit.exporting.contents import (
 )
 from deploykit.exporting.layers import measure_layers
 from deploykit.exporting.method_planner import MethodPlanner
+from deploykit.exporting.obstacles import obstacles_in_draft
 from deploykit.exporting.pipeline import Pipeline
 from deploykit.exporting.refusals import metric_refusal, recipe_refusal
 from deploykit.exporting.trial import Trials
@@ -46,10 +47,11 @@ from deploykit.formats.manifest import (
 )
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.recipe import CHOICES, Recipe
-from deploykit.frontend.capture import capture
+from deploykit.frontend.capture import Capture, UntraceableError, capture
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.model import Model
 from deploykit.frontend.output_kinds import DECLARATION
+from deploykit.frontend.tracing.failures import graphs_to_log
 from deploykit.frontend.user_code import DATA_SEED, seeded
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
@@ -62,6 +64,7 @@ from deploykit.support.files import (
 )
 from deploykit.support.garbage import fewer_collections
 from deploykit.support.host_cpu import host_cpu_class
+from deploykit.support.obstacles import worded
 from deploykit.support.progress import log, noting_warnings, step
 from deploykit.verification.calls import verifies_on_noise
 from deploykit.verification.data import Data, ForwardData
@@ -90,7 +93,7 @@ class Exporter(ExitStack):
         self.target = target.model_copy(update={"runtime_version": shipped})
         self._require_usable_options()
         with step(f"Tracing {methods.name}"), fewer_collections():
-            self._captures = {name: capture(each) for name, each in methods.models.items()}
+            self._captures = self._captured()
         self._implementations: dict[str, Implementation] = {}
         self._wanted: set[str] = set()  # The cache must keep these, as searches return to them.
         self._warned: set[str] = set()
@@ -99,7 +102,25 @@ class Exporter(ExitStack):
 
     def __enter__(self) -> Self:
         self.enter_context(fewer_collections())
+        self.enter_context(graphs_to_log())
         return self
+
+    def _captured(self) -> dict[str, Capture]:
+        """If tracing fails, the refusal also names what would stop the export after that."""
+        captures, errors = {}, []
+        for name, model in self.methods.models.items():
+            try:
+                captures[name] = capture(model)
+            except UntraceableError as error:
+                errors.append(error)
+        if not errors:
+            return captures
+        obstacles = [each for error in errors for each in error.obstacles]
+        for traced in (*captures.values(), *(error.draft for error in errors if error.draft)):
+            obstacles += obstacles_in_draft(
+                self._new_implementation(traced), self.backend.name, self.options.min_sqnr
+            )
+        raise BadInputError(*worded(self.methods.name, obstacles)) from errors[0]
 
     @property
     def method_names(self) -> list[str]:
@@ -361,11 +382,13 @@ class Exporter(ExitStack):
 
     def _implementation(self, method: str) -> Implementation:
         if method not in self._implementations:
-            with step("Loading the backend"):  # This takes seconds, which a cached export saves.
-                kind: type[Implementation] = self.backend.module("implementation").IMPLEMENTATION
-            captured = self._captures[method]
-            self._implementations[method] = kind(captured, self.target, self.options.effort)
+            self._implementations[method] = self._new_implementation(self._captures[method])
         return self._implementations[method]
+
+    def _new_implementation(self, captured: Capture) -> Implementation:
+        with step("Loading the backend"):  # This takes seconds, which a cached export saves.
+            kind: type[Implementation] = self.backend.module("implementation").IMPLEMENTATION
+        return kind(captured, self.target, self.options.effort)
 
     @cached_property
     def _runtime(self) -> HostRuntime:

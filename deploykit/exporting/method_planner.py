@@ -38,8 +38,12 @@ class MethodPlanner:
         self._rewritten, self._space = lru_cache(2)(self._rewrite), lru_cache(2)(self._make_space)
 
     @property
+    def implementation(self) -> Implementation:
+        return self._traced(self.shapes)[0]
+
+    @property
     def graph(self) -> GraphModule:
-        return self._traced(self.shapes)[0].graph
+        return self.implementation.graph
 
     def trace_at(self, shapes: Shapes) -> None:
         """Takes the sizes of a stored plan in place of those that today's data has."""

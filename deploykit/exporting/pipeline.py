@@ -13,6 +13,8 @@ from deploykit.backends.interface import Plan
 from deploykit.backends.runtime import RuntimeFailureError
 from deploykit.exporting.built import Built
 from deploykit.exporting.layers import fp16_at_fault
+from deploykit.exporting.method_planner import MethodPlanner
+from deploykit.exporting.obstacles import obstacles_in
 from deploykit.exporting.refusals import metric_refusal, recipe_refusal, size_refusal, wrong_in_fp32
 from deploykit.exporting.search.trials import Budget, Search
 from deploykit.exporting.trial import UNEXPLAINED_DB, Trials
@@ -25,6 +27,7 @@ from deploykit.formats.recipe import Recipe
 from deploykit.graph.memo import weight_digest
 from deploykit.graph.nodes import arguments, aten, constant, is_op
 from deploykit.support.errors import BadInputError, VerificationError
+from deploykit.support.obstacles import Obstacle, worded
 from deploykit.support.progress import log, step
 from deploykit.support.versions import own_version
 from deploykit.verification.metric import Evaluator, metric_problem
@@ -36,6 +39,9 @@ _NEED_WITHOUT_DATA_DB, _AUTO_NEED_WITHOUT_DATA_DB = 2.0, 9.0
 # If fp16 still fails after this many rounds of blame, every layer leaves it. Further rounds could
 # use up the trials, and leave only fp32.
 _MOST_BLAMES_ON_ARM = 2
+_USE_RULES = (
+    "A rule writes it in other ops. Leave out --no-rewrite, and any rules that a recipe bars."
+)
 _WITH_WEIGHTS = (aten.linear.default, aten.convolution.default, aten.embedding.default)
 
 
@@ -56,6 +62,7 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         self._planners, self._data = self.trials.planners, self.trials.verifier.data
+        self._unobstructed = set[object]()
 
     def build(self, recipe: Recipe, *, keeps_metric: bool) -> Built:
         self.trials.rejected_by_tests = 0
@@ -75,6 +82,7 @@ class Pipeline:
         """Where the backend mishandles a graph, plainer ones are tried, with a warning."""
         problems, tried, budget = list[str](), set(), self._budget()
         wrong: Built | None = None
+        self._require_no_obstacles(recipe, self._formats(recipe))
         for concession, attempt in _plainer_recipes(recipe).items():
             choices = (self._formats(attempt), attempt.rewrite)
             fp32_failed = wrong and wrong.formats <= {NumberFormat.FP32}
@@ -85,6 +93,8 @@ class Pipeline:
                 built = self._searched(attempt, budget, keeps_metric)
             except BackendFaultError as fault:
                 log.debug("The attempt failed", exc_info=True)
+                if not (problems or isinstance(fault, _WrongProgramError)):
+                    self._require_no_obstacles(recipe, self._formats(recipe), all_types=True)
                 problems.append(_describe(fault))
                 wrong = fault.built if isinstance(fault, _WrongProgramError) else wrong
                 budget.trials = max(budget.trials, 2)  # One may be needed to name a size.
@@ -98,6 +108,31 @@ class Pipeline:
             warnings = [*map(ExportWarning, said[:1]), *built.warnings]
             return replace(built, warnings=warnings, fallback=fallback)
         raise wrong_in_fp32(self.trials, problems[-1], wrong)
+
+    def _require_no_obstacles(
+        self, recipe: Recipe, formats: AllowedFormats, *, all_types: bool = False
+    ) -> None:
+        """An obstacle that only the rules bring is none, as export can do without them."""
+
+        def found(planner: MethodPlanner, attempt: Recipe) -> list[Obstacle]:
+            graph, floor_db = planner.rewritten(attempt, formats)[0], self.options.min_sqnr
+            return obstacles_in(
+                planner.implementation, graph, floor_db, self.trials.try_out, all_types=all_types
+            )
+
+        key, obstacles = (recipe.rewrite, recipe.without_rules, all_types), []
+        if key in self._unobstructed:
+            return
+        for planner in self._planners.values():
+            own = found(planner, recipe)
+            if own and not (recipe.rewrite and not recipe.without_rules):
+                left = found(planner, recipe.but(rewrite=True, without_rules=()))
+                obstacles += [it if it in left else replace(it, remedy=_USE_RULES) for it in own]
+            elif own and found(planner, recipe.but(rewrite=False)):
+                obstacles += own
+        if obstacles:
+            raise VerificationError(*worded(self._data.methods.name, obstacles))
+        self._unobstructed.add(key)
 
     def rewrites(
         self, recipe: Recipe, formats: AllowedFormats | None = None, plan: StoredPlan | None = None
@@ -236,6 +271,7 @@ class Pipeline:
             planner.trace_at(stored.methods[name].shapes)
         formats = AllowedFormats(frozenset(stored.allowed), stored.named)
         formats = self._with_shared_weights(recipe, formats)
+        self._require_no_obstacles(recipe, formats)
         log.info("Replaying the recipe's plan, without a search")
         try:
             plans = {

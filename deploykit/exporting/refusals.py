@@ -50,16 +50,37 @@ def wrong_in_fp32(trials: Trials, problem: str, built: Built | None) -> Verifica
     """Names the layer at which the plainest program goes wrong. `built` is that, if it ran."""
     with step("Finding the layer at fault"):
         layer = next(filter(None, (_wrong_layer(trials, name) for name in trials.planners)), None)
-    changing = trials.verifier.data.methods.first.attribute_state.changing
-    cause = f" The model changes {listed(changing)}, and a program cannot." if changing else ""
-    is_usable = built and built.sqnr_db > _USABLE_DB
-    return VerificationError(
-        f"No artifact was written: even in fp32, {problem}."
-        + (f" The fault starts at {layer}." if layer else cause),
-        ("Lower --min-sqnr if that accuracy is enough. " if is_usable else "")
-        + ("Replace that layer, or move it out of the model. " if layer else "")
-        + "A model that is random or keeps state outside buffers cannot match.",
+    said = f"No artifact was written: even in fp32, {problem}."
+    lower = "Lower --min-sqnr if that accuracy is enough. " * bool(
+        built and built.sqnr_db > _USABLE_DB
     )
+    if layer:
+        remedy = "Write that layer with other ops, or move it out of the model."
+        return VerificationError(f"{said} The fault starts at {layer}.", lower + remedy)
+    if changing := trials.verifier.data.methods.first.attribute_state.changing:
+        cause = f"The model changes {listed(changing)}, and a program cannot."
+        remedy = "Keep that state in a tensor of a fixed shape from register_buffer()."
+        return VerificationError(f"{said} {cause}", lower + remedy)
+    if built and not _follows_eager(trials):
+        return VerificationError(
+            f"{said} The traced graph already differs from the eager model.",
+            f"{lower}Look for code that tracing skips or freezes, such as a test of "
+            "torch.compiler.is_exporting(), or a global variable that changes.",
+        )
+    remedy = "The fault is ExecuTorch's or deploykit's. Report it with the output of --verbose."
+    return VerificationError(said, lower + remedy)
+
+
+def _follows_eager(trials: Trials) -> bool:
+    """Compares graph and model on the steering calls. Named methods depend on each other's."""
+    if trials.verifier.data.methods.named:
+        return True
+    planner = trials.planners["forward"]
+    with inference(planner.graph):
+        outputs = [
+            [it.numpy().copy() for it in planner.graph(*call)] for call in planner.judge.calls
+        ]
+    return not planner.judge.of_outputs(outputs).problem
 
 
 def _wrong_layer(trials: Trials, method: str) -> str | None:

@@ -47,6 +47,10 @@ class Trials:
         file.write_bytes(program.content)
         return file
 
+    def try_out(self, program: Program) -> None:
+        """Runs a program that has no inputs, to see whether the runtime raises an error."""
+        list(self.verifier.run(self.write(program), [("forward", ())]))
+
     def run(
         self,
         plans: Mapping[str, Plan],

@@ -2,21 +2,38 @@
 
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from traceback import StackSummary
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._functorch import config as functorch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.proxy import TracerBase
 
 from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
 from deploykit.frontend.structure import Tensors
-from deploykit.frontend.user_code import is_library_file, is_own_bug, user_location
+from deploykit.frontend.tracing.encoders import encoders_as_in_eager
+from deploykit.frontend.tracing.failures import (
+    depends_on_values,
+    further_branches,
+    graphs_to_log,
+    obstacles_of,
+)
+from deploykit.frontend.tracing.guards import enumerating_sizes
+from deploykit.frontend.tracing.packing import packing_as_masks
+from deploykit.frontend.tracing.sizes import failing_sizes
+from deploykit.frontend.user_code import is_library_file, is_own_bug, model_frames
 from deploykit.graph.nodes import STATE, Origin, aten, op_name, set_origin, state_name
 from deploykit.graph.running import plain
-from deploykit.support.errors import BadInputError, DeploykitError, summarize
+from deploykit.support.errors import BadInputError, DeploykitError
+from deploykit.support.obstacles import Obstacle, worded
+from deploykit.support.progress import log
 
 # Everything else becomes core ATen, so rules see few ops however the model was written.
 _KEPT_WHOLE = (
@@ -37,22 +54,43 @@ class Capture:
     shapes: InputShapes
 
 
+class UntraceableError(BadInputError):
+    """`draft` holds only for the example, and serves to look for further obstacles."""
+
+    def __init__(
+        self, model: Model, obstacles: Sequence[Obstacle], draft: Capture | None = None
+    ) -> None:
+        super().__init__(*worded(model.name, obstacles))
+        self.obstacles, self.draft = obstacles, draft
+
+
 def capture(model: Model, example: Tensors | None = None) -> Capture:
+    example = example or model.signature.example
     model.reset()
     try:
-        program = trace(model.module, example or model.signature.example, model.dynamic_shapes)
+        with enumerating_sizes() as envs:
+            program = _trace(model.module, example, model.dynamic_shapes)
     except DeploykitError:
         raise
     except Exception as error:
         if is_own_bug(error):
             raise
         model.attribute_state.require_none_that_matters(model.name)
-        raise _refusal(model, error) from error
+        found = obstacles_of(error, model.module.model, next(iter(envs), None))
+        if depends_on_values(error):
+            raise _refusal_with_draft(model, example, found) from error
+        raise UntraceableError(model, found) from error
     finally:
         model.reset()
-    with_origins(program)
+    captured = _captured(model, program)
+    if found := list(failing_sizes(model, program, captured.shapes, envs[0])):
+        raise UntraceableError(model, found)
+    return captured
+
+
+def _captured(model: Model, program: ExportedProgram) -> Capture:
     shapes = InputShapes.of(model.signature.names, input_values(program), program.range_constraints)
-    return Capture(model, program, shapes)
+    return Capture(model, with_origins(program), shapes)
 
 
 def input_values(program: ExportedProgram) -> list[Any]:
@@ -72,11 +110,37 @@ def with_origins(program: ExportedProgram) -> ExportedProgram:
 def trace(
     module: torch.nn.Module, example: Tensors, shapes: tuple[Any, ...] | None
 ) -> ExportedProgram:
+    with enumerating_sizes():
+        return _trace(module, example, shapes)
+
+
+def _trace(
+    module: torch.nn.Module, example: Tensors, shapes: tuple[Any, ...] | None
+) -> ExportedProgram:
+    with encoders_as_in_eager(), packing_as_masks(module), _noting_helpers():
+        return stock_trace(module, example, shapes)
+
+
+def _noting_helpers() -> AbstractContextManager[object]:
+    """torch notes only the lines of functions called forward, and so none of the user's helpers."""
+    stock = TracerBase._filter_traceback_frames
+
+    def kept(tracer: TracerBase, frames: StackSummary) -> StackSummary:
+        own = [it for it in model_frames(frames) if not is_library_file(it.filename)]
+        return StackSummary.from_list([*stock(tracer, frames), *own[-1:]])
+
+    return patch.object(TracerBase, "_filter_traceback_frames", kept)
+
+
+def stock_trace(
+    module: torch.nn.Module, example: Tensors, shapes: tuple[Any, ...] | None
+) -> ExportedProgram:
+    """Traces with torch as it is installed."""
     if shapes is not None:
         example = traceable(example, shapes)
         if not isinstance(module, GraphModule):
             shapes = (shapes,)  # FlatModule takes *tensors.
-    with torch.no_grad():
+    with torch.no_grad(), graphs_to_log():
         return _with_plain_targets(torch.export.export(module, example, dynamic_shapes=shapes))
 
 
@@ -104,7 +168,8 @@ def functional_graph(captured: Capture) -> GraphModule:
         try:
             program = captured.program.run_decompositions(table)
         except RuntimeError as error:
-            raise _refusal(captured.model, error) from error
+            found = obstacles_of(error, captured.model.module.model, None)
+            raise UntraceableError(captured.model, found) from error
         return detached_graph(program, captured.model.state)
 
 
@@ -144,33 +209,15 @@ def _origin(index: int, node: Node) -> Origin:
     )
 
 
-def _refusal(model: Model, error: Exception) -> BadInputError:
-    text, place = str(error), user_location(error)
-    if "Constraints violated" in text or "specialized" in text:
-        recurrent = [
-            f"{name} ({type(part).__name__})"
-            for name, part in model.module.model.named_modules()
-            if isinstance(part, torch.nn.RNNBase)
-        ]
-        if recurrent:
-            return BadInputError(
-                f"{recurrent[0]} cannot have a dynamic length: export unrolls it, step by step.",
-                "Export a fixed number of steps with the hidden state as an input and an output, "
-                "and call it in a loop; or pad to one length and remove dynamic_shapes().",
-            )
-        reason = next(
-            (line.strip(" -") for line in text.splitlines() if line.startswith("  - ")), ""
-        )
-        return BadInputError(
-            f"The model does not hold for all the sizes of dynamic_shapes(). {reason[:400]}",
-            "Narrow the Dim as torch suggests (--verbose shows how), or make that size fixed.",
-        )
-    if "data-dependent" in text:
-        return BadInputError(
-            f"The model branches on a tensor's value{place}, which torch.export cannot trace.",
-            "Use torch.where or torch.cond there, or move that step out of the model.",
-        )
-    return BadInputError(
-        f"torch.export cannot trace {model.name}{place}: {summarize(error)}",
-        "Rewrite that part with tensor ops, or move it out of the model; --verbose shows more.",
-    )
+def _refusal_with_draft(model: Model, example: Tensors, found: list[Obstacle]) -> UntraceableError:
+    """Traces on along the branches that the example takes, to find the other obstacles too."""
+    draft = None
+    model.reset()
+    with enumerating_sizes() as envs, functorch.patch(fake_tensor_propagate_real_tensors=True):
+        try:
+            draft = _captured(model, _trace(model.module, example, None))
+        except Exception:
+            log.debug("The draft ended early", exc_info=True)
+    further = (it for env in envs for it in further_branches(env))
+    places = {it.place: it for it in (*found, *further, *found)}
+    return UntraceableError(model, list(places.values()), draft)

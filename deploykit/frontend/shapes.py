@@ -47,6 +47,10 @@ class InputShapes:
         chosen = {
             it: low + round(fraction * (high - low)) for it, (low, high) in self.bounds.items()
         }
+        return self.where(chosen)
+
+    def where(self, chosen: Mapping[Any, int]) -> list[tuple[int, ...]]:
+        """Every shape for these values of the dynamic sizes."""
         return [
             tuple(size if isinstance(size, int) else int(size.subs(chosen)) for size in shape)
             for shape in self.sizes

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.frontend.halves import InFloat32, widened
+from deploykit.frontend.tracing.encoders import encoders_as_in_eager
 from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError
 from deploykit.support.progress import warn_once
@@ -182,7 +183,7 @@ class FlatModule(nn.Module):
         if self.result_types is None:
             return self._signature.call(self.model, tensors)
         wide = list(map(widened, tensors))
-        with InFloat32():
+        with InFloat32(), encoders_as_in_eager():  # Any such mode turns their fast path off.
             result = self._signature.call(self.model, wide)
         results = zip(tensor_leaves(result).values(), self.result_types, strict=True)
         return with_tensors(result, (tensor.to(dtype) for tensor, dtype in results))

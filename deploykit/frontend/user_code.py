@@ -20,6 +20,8 @@ from deploykit.support.signals import raise_if_terminated
 
 _PACKAGE = str(Path(__file__).parents[1])
 _LIBRARIES = (_PACKAGE, *(sysconfig.get_path(name) for name in ("purelib", "stdlib")), "<")
+_PACKAGES = sysconfig.get_path("purelib") + "/"
+_MODEL_CALLER = str(Path(__file__).with_name("structure.py"))
 # With the seed of build(), random data would repeat the weights or the example.
 DATA_SEED = 1
 
@@ -41,6 +43,22 @@ def user_location(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not is_library_file(frame.filename)]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def model_frames(frames: Sequence[traceback.FrameSummary]) -> Sequence[traceback.FrameSummary]:
+    """The part of a call stack that lies inside the model, without whatever called deploykit."""
+    calls = [at for at, frame in enumerate(frames) if frame.filename == _MODEL_CALLER]
+    return frames[calls[-1] + 1 :] if calls else []
+
+
+def place_of(frames: Sequence[traceback.FrameSummary]) -> str:
+    """'at FILE:LINE' for the user's innermost line, with the line of the library that it calls."""
+    lines = [f"{it.filename}:{it.lineno}" for it in reversed(model_frames(frames))]
+    own = [line for line in lines if not is_library_file(line)][:1]
+    packages = [it.removeprefix(_PACKAGES) for it in lines if it.startswith(_PACKAGES) or it in own]
+    inner = [it for it in packages if not it.startswith(("torch/", "sympy/", "deploykit/"))][:1]
+    named = list(dict.fromkeys(own + inner))
+    return f"at {named[0]}" + "".join(f" (in {it})" for it in named[1:]) if named else ""
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def test_a_floor_that_nothing_meets_names_the_layer_and_keeps_the_old_artifact(c
 def test_an_op_without_a_kernel_is_refused_and_named(tmp_path):
     model = nn.Sequential(nn.Tanh(), nn.Conv3d(2, 2, 2), nn.ReLU())
     with pytest.raises(
-        VerificationError, match=r"runtime cannot run it.*starts at 1 \(convolution"
+        VerificationError, match=r"no kernel for a 3-D convolution in 1\.\n.*--no-rewrite"
     ):
         export_module(
             model, (torch.randn(1, 2, 4, 4, 4),), tmp_path / "out", precision="fp32", rewrite=False

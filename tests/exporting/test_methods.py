@@ -130,7 +130,7 @@ def test_a_refusal_names_the_layer_and_the_method_at_fault(tmp_path):
         "def build():\n    module = Counter()\n    module.volume = nn.Conv3d(2, 2, 2)\n"
         "    return module.eval(), {'read': Method(), 'volume': Method(torch.ones(1, 2, 3, 3, 3))}"
     )
-    with pytest.raises(VerificationError, match=r"starts at volume \(convolution.* in volume"):
+    with pytest.raises(VerificationError, match="3-D convolution in volume"):
         export_text(tmp_path, text, rewrite=False)
 
 

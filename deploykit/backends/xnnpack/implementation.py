@@ -1,15 +1,16 @@
 """XNNPACK's side of the pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from deploykit.backends.context import Context
 from deploykit.backends.faults import BackendFaultError, backend_faults
 from deploykit.backends.interface import Implementation, PlanSpace
 from deploykit.backends.xnnpack.kernels.cost import Cpu
 from deploykit.backends.xnnpack.lowering.lower import lower_methods
+from deploykit.backends.xnnpack.lowering.unrunnable import failing_alone, without_kernel
 from deploykit.backends.xnnpack.planning.prequantized import OwnPlans
 from deploykit.backends.xnnpack.planning.space import XnnpackPlans
 from deploykit.backends.xnnpack.planning.variant import Setting
@@ -58,6 +59,14 @@ class Xnnpack(Implementation):
             f"ExecuTorch cannot lower {self.captured.model.name} {failure}",
             "`deploykit export` may still succeed, or else names the layer at fault.",
         )
+
+    def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
+        return without_kernel(graph)
+
+    def failing_alone(
+        self, graph: GraphModule, call: Tensors, run: Callable[[Program], object], all_types: bool
+    ) -> Iterable[tuple[Node, str]]:
+        return failing_alone(graph, call, run, all_types=all_types)
 
     def rule_context(self, formats: AllowedFormats) -> Context:
         # Few kinds of layer have a dynamic kernel, so such a format counts only if it is named.

@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from deploykit.backends.xnnpack.lowering.origins import program_of
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.program import Program
-from deploykit.frontend.capture import trace, with_origins
+from deploykit.frontend.capture import stock_trace, with_origins
 from deploykit.frontend.model import Model
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.quantized import is_quantized
@@ -37,7 +37,7 @@ def stock_program(
 
     example, shapes = model.signature.example, model.dynamic_shapes
     model.reset()
-    program = with_origins(trace(model.module, example, shapes))
+    program = with_origins(stock_trace(model.module, example, shapes))
     if precision.quantizes_weights and not is_quantized(program.graph_module):
         dynamic = precision is NumberFormat.INT8_DYNAMIC
         config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
@@ -46,6 +46,6 @@ def stock_program(
             for sample in [example] if dynamic else calibration:
                 prepared(*sample)
         model.reset()
-        program = trace(convert_pt2e(prepared), example, shapes)
+        program = stock_trace(convert_pt2e(prepared), example, shapes)
     edge = to_edge_transform_and_lower(program, partitioner=[Partitioner()])
     return program_of(edge.to_executorch())

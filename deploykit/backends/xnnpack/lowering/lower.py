@@ -16,6 +16,7 @@ from deploykit.backends.xnnpack.lowering.control_flow import restore_branches
 from deploykit.backends.xnnpack.lowering.origins import program_of
 from deploykit.backends.xnnpack.lowering.partitioner import StagedPartitioner
 from deploykit.backends.xnnpack.lowering.patches import patched
+from deploykit.backends.xnnpack.lowering.remainders import floor_remainders
 from deploykit.backends.xnnpack.lowering.weight_names import with_own_names
 from deploykit.backends.xnnpack.releases import undelegated_ops
 from deploykit.formats.program import Program
@@ -48,6 +49,7 @@ def lower_methods(
     )
     for name in methods:
         restore_branches(edge.exported_program(name).graph_module)
+        floor_remainders(edge.exported_program(name).graph_module)
     config = ExecutorchBackendConfig(
         # Without this pass, a buffer that the model writes to starts as zeros or garbage.
         passes=[InitializedMutableBufferPass([STATE_PREFIX])],

@@ -1,0 +1,1 @@
+"""Helps torch.export with the models that it cannot trace alone, and says why others fail."""
