@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from traceback import StackSummary
 from typing import Any
 from unittest.mock import patch
@@ -23,9 +24,10 @@ from deploykit.frontend.tracing.failures import (
     depends_on_values,
     further_branches,
     graphs_to_log,
+    is_about_packing,
     obstacles_of,
 )
-from deploykit.frontend.tracing.guards import enumerating_sizes
+from deploykit.frontend.tracing.guards import EnumeratingShapeEnv, with_enumerated_sizes
 from deploykit.frontend.tracing.packing import packing_as_masks
 from deploykit.frontend.tracing.sizes import failing_sizes
 from deploykit.frontend.user_code import is_library_file, is_own_bug, model_frames
@@ -65,15 +67,14 @@ class UntraceableError(BadInputError):
 
 
 def capture(model: Model, example: Tensors | None = None) -> Capture:
-    example = example or model.signature.example
+    example, envs = example or model.signature.example, list[EnumeratingShapeEnv]()
     model.reset()
     try:
-        with enumerating_sizes() as envs:
-            program = _trace(model.module, example, model.dynamic_shapes)
+        program = trace(model.module, example, model.dynamic_shapes, envs)
     except DeploykitError:
         raise
     except Exception as error:
-        if is_own_bug(error):
+        if is_own_bug(error) and not is_about_packing(error):
             raise
         model.attribute_state.require_none_that_matters(model.name)
         found = obstacles_of(error, model.module.model, next(iter(envs), None))
@@ -108,17 +109,15 @@ def with_origins(program: ExportedProgram) -> ExportedProgram:
 
 
 def trace(
-    module: torch.nn.Module, example: Tensors, shapes: tuple[Any, ...] | None
+    module: torch.nn.Module,
+    example: Tensors,
+    shapes: tuple[Any, ...] | None,
+    envs: list[EnumeratingShapeEnv] | None = None,
 ) -> ExportedProgram:
-    with enumerating_sizes():
-        return _trace(module, example, shapes)
-
-
-def _trace(
-    module: torch.nn.Module, example: Tensors, shapes: tuple[Any, ...] | None
-) -> ExportedProgram:
+    """`envs` receives the environment of the sizes, which knows what the trace has assumed."""
     with encoders_as_in_eager(), packing_as_masks(module), _noting_helpers():
-        return stock_trace(module, example, shapes)
+        export = partial(stock_trace, module, example, shapes)
+        return with_enumerated_sizes(export, [] if envs is None else envs)
 
 
 def _noting_helpers() -> AbstractContextManager[object]:
@@ -211,11 +210,11 @@ def _origin(index: int, node: Node) -> Origin:
 
 def _refusal_with_draft(model: Model, example: Tensors, found: list[Obstacle]) -> UntraceableError:
     """Traces on along the branches that the example takes, to find the other obstacles too."""
-    draft = None
+    draft, envs = None, list[EnumeratingShapeEnv]()
     model.reset()
-    with enumerating_sizes() as envs, functorch.patch(fake_tensor_propagate_real_tensors=True):
+    with functorch.patch(fake_tensor_propagate_real_tensors=True):
         try:
-            draft = _captured(model, _trace(model.module, example, None))
+            draft = _captured(model, trace(model.module, example, None, envs))
         except Exception:
             log.debug("The draft ended early", exc_info=True)
     further = (it for env in envs for it in further_branches(env))

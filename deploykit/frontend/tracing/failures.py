@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from traceback import FrameSummary
 from unittest.mock import patch
 
 import sympy
@@ -66,7 +65,7 @@ def obstacles_of(
 ) -> list[Obstacle]:
     """`env` is that of the trace which raised the error."""
     text, frames = str(error), traceback.extract_tb(error.__traceback__)
-    if "PackedSequence" in text or any(map(_is_packing, frames)):
+    if is_about_packing(error):
         return [Obstacle(_PACKING[0], place_of(frames), _PACKING[1])]
     if depends_on_values(error):
         return [_on_value(Assumption(getattr(error, "cond", sympy.true), frames), env)]
@@ -96,5 +95,7 @@ def _on_value(assumed: Assumption, env: EnumeratingShapeEnv | None) -> Obstacle:
     return Obstacle(cause, place_of(assumed.frames), remedy)
 
 
-def _is_packing(frame: FrameSummary) -> bool:
-    return Path(frame.filename).match("torch/nn/utils/rnn.py") and "pack" in frame.name
+def is_about_packing(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    calls = [it.name for it in frames if Path(it.filename).match("torch/nn/utils/rnn.py")]
+    return "PackedSequence" in str(error) or any("pack" in name for name in calls)

@@ -8,12 +8,11 @@ import math
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce, wraps
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -21,6 +20,7 @@ import sympy
 from torch._export import non_strict_utils
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+Result = TypeVar("Result")
 Sizes = dict[Any, int]  # A value for each symbol.
 Ranges = tuple[tuple[Any, range], ...]
 
@@ -57,8 +57,9 @@ class Assumption:
 class EnumeratingShapeEnv(ShapeEnv):
     """It stays with the traced program, so rules and lowering get the same answers."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, may_call_unequal: bool, **settings: Any) -> None:
         super().__init__(**settings)
+        self._may_call_unequal, self.called_unequal = may_call_unequal, False
         self.on_sizes: list[Assumption] = []
         self.on_values: list[Assumption] = []
 
@@ -80,9 +81,12 @@ class EnumeratingShapeEnv(ShapeEnv):
         is_equation = isinstance(test, sympy.Eq | sympy.Ne) and _rounds(test)
         if is_equation and all(side.free_symbols for side in test.args):
             # guard_bool(file, line) is two calls up, and only C++ gives it a file.
-            is_torchs = self.frozen or sys._getframe(2).f_locals.get("file")
+            is_torchs = self.frozen or (
+                self._may_call_unequal and sys._getframe(2).f_locals.get("file")
+            )
             if is_torchs and len(self._outcomes(test)) == 2:
                 if not self.frozen:
+                    self.called_unequal = True
                     self.on_sizes.append(
                         Assumption(sympy.Ne(*test.args), traceback.extract_stack())
                     )
@@ -119,17 +123,25 @@ class EnumeratingShapeEnv(ShapeEnv):
         return _outcomes(condition, given, _ranges(symbols, self.var_to_range))
 
 
-@contextmanager
-def enumerating_sizes() -> Iterator[list[EnumeratingShapeEnv]]:
-    """Gives such an environment to each torch.export in the block, and collects them."""
-    made: list[EnumeratingShapeEnv] = []
+def with_enumerated_sizes(export: Callable[[], Result], made: list[EnumeratingShapeEnv]) -> Result:
+    """Runs a torch.export with such an environment, which it leaves in `made` even on failure."""
 
-    def make(**settings: Any) -> ShapeEnv:
-        made.append(EnumeratingShapeEnv(**settings))
-        return made[-1]
+    def attempt(*, may_call_unequal: bool) -> Result:
+        def make(**settings: Any) -> ShapeEnv:
+            made.append(EnumeratingShapeEnv(may_call_unequal, **settings))
+            return made[-1]
 
-    with patch.object(non_strict_utils, "ShapeEnv", make):
-        yield made
+        made.clear()
+        with patch.object(non_strict_utils, "ShapeEnv", make):
+            return export()
+
+    try:
+        return attempt(may_call_unequal=True)
+    except RuntimeError:
+        if not any(env.called_unequal for env in made):
+            raise
+    # An op may have needed those sizes to be equal, as an addition does, and that is a guard.
+    return attempt(may_call_unequal=False)
 
 
 def counterexample(condition: Any, ranges: Mapping[Any, Any]) -> Sizes | None:
