@@ -3,7 +3,8 @@
 What: Channels and attention heads that are constant or that nothing reads, as structured pruning
 leaves them, whether its masks are still attached or not.
 Why: Pruning only sets weights to zero. Every kernel multiplies by a zero as by any other weight, so
-the model is as slow and as large as before.
+the model is as slow and as large as before. With masks attached, the stock flow even leaves the
+layers outside XNNPACK.
 Example:
     prune.ln_structured(conv, "weight", amount=0.5, n=1, dim=0)
 Remedy: `export` removes them, which is exact. A constant channel moves into the next layer's bias,

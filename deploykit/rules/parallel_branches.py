@@ -73,8 +73,8 @@ def _match(node: Node, total: Sum, parallel: list[Branch], context: Context) -> 
     before = sum(context.cost(layer, place) for place, layer in layers.items())
     before += (len(parallel) - 1) * adding
     after = context.cost(outline, node)
-    # An identity alone saves only a sum, and its weight of one dwarfs the layer's own.
-    is_residual = sum(bool(branch.layers) for branch in parallel) == 1
+    # Merging a plain shortcut saves only a sum, and its weight of one dwarfs the layer's own.
+    is_residual = sum(bool(it.layers) or bool((it.term.factor != 1).any()) for it in parallel) == 1
     if after >= before * (WORTHWHILE if is_residual else 1):
         return None
     return Match(

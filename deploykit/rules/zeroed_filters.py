@@ -1,12 +1,12 @@
-"""DK136 Zeroed filters whose channels must stay
+"""DK136 A layer that multiplies by zeroed filters
 
-What: A convolution with many zeroed filters or input channels, on a tensor that keeps them, such as
-a residual sum in which other layers fill those channels.
-Why: The kernel multiplies by every zero, at every tap.
+What: A convolution or Linear in which many filters or input channels are zero.
+Why: DK135 cannot remove a channel that another op needs, as in a residual sum to which other layers
+add. The kernel then still multiplies by all its zeros.
 Example:
     x + prune.ln_structured(conv, "weight", amount=0.5, n=1, dim=0)(x)
-Remedy: `export` computes only the live channels, and a 1x1 convolution puts them in their places.
-That is one more rounding, so the search also tries the layer as it is.
+Remedy: Where the channels must stay, `export` computes only the live ones, and a small 1x1 layer
+puts them in their places. That is one more rounding, so the search also tries the layer as it is.
 """
 
 from dataclasses import replace
@@ -27,7 +27,7 @@ _WORTH_A_ROUNDING = 0.85  # The two layers may take this share of the one's cost
 
 def match(node: Node, context: Context) -> Match | None:
     layer = LinearMap.of(node)
-    if layer is None or layer.groups > 1 or layer.taps == 1 or not layer.has_zeroed_channels:
+    if layer is None or layer.groups > 1 or not layer.has_zeroed_channels:
         return None
     read, live = layer.connections[0].any(0), layer.connections[0].any(1)
     if not live.any():
