@@ -10,6 +10,7 @@ puts them in their places. That is one more rounding, so the search also tries t
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,33 +33,37 @@ def match(node: Node, context: Context) -> Match | None:
     read, live = layer.connections[0].any(0), layer.connections[0].any(1)
     if not live.any():
         return None
-    before = context.cost(layer, node)
-    narrow = layer.narrowed(torch.ones_like(read), live)
-    spread = replace(layer.pointwise(_selection(live).T), bias=layer.bias_or_zeros() * ~live)
-    after = context.cost(narrow, node) + context.cost(spread, node)
-    if after <= _WORTH_A_ROUNDING * before:
-        return Match(
-            f"{int((~live).sum())} of {layer.outputs} filters are zero",
-            lambda build: spread.emit(build, _clamped(build, narrow.emit(build), node)),
-            waste=1 - after / before,
-        )
-    narrow, gather = layer.narrowed(read, torch.ones_like(live)), layer.pointwise(_selection(read))
+    reads, lives, before = int(read.sum()), int(live.sum()), context.cost(layer, node)
+
+    def cost(like: LinearMap, *sizes: int) -> float:
+        weight = torch.empty(*sizes, *like.kernel, device="meta")
+        return context.cost(replace(like, weight=weight), node)
+
+    small = layer.pointwise(torch.ones(1, 1))
     positions = elements(layer.input) / layer.inputs / (elements(node) / layer.outputs)
-    after = context.cost(narrow, node) + positions * context.cost(gather, node)
-    if after <= _WORTH_A_ROUNDING * before:
-        return Match(
-            f"the weights for {int((~read).sum())} of {layer.inputs} input channels are zero",
-            lambda build: narrow.emit(build, gather.emit(build)),
-            waste=1 - after / before,
-        )
-    return None
+    spreading = cost(layer, lives, layer.inputs) + cost(small, layer.outputs, lives)
+    gathering = cost(layer, layer.outputs, reads) + positions * cost(small, reads, layer.inputs)
+    if (after := min(spreading, gathering)) > _WORTH_A_ROUNDING * before:
+        return None
+    if after == spreading:
+        message = f"{layer.outputs - lives} of {layer.outputs} filters are zero"
+        return Match(message, partial(_spread, node, layer, live), 1 - after / before)
+    message = f"the weights for {layer.inputs - reads} of {layer.inputs} inputs are zero"
+    return Match(message, partial(_gathered, layer, read), 1 - after / before)
+
+
+def _spread(node: Node, layer: LinearMap, live: Tensor, build: Builder) -> Node:
+    x = layer.narrowed(live.new_ones(layer.inputs), live).emit(build)
+    if (user := only_user(node)) and op_name(user) in ("relu", "hardtanh"):
+        x = build.again(user, {node: x})  # Then int8 spends no range on values that are clipped.
+    spread = layer.pointwise(_selection(live).T)
+    return replace(spread, bias=layer.bias_or_zeros() * ~live).emit(build, x)
+
+
+def _gathered(layer: LinearMap, read: Tensor, build: Builder) -> Node:
+    x = layer.pointwise(_selection(read)).emit(build)
+    return layer.narrowed(read, read.new_ones(layer.outputs)).emit(build, x)
 
 
 def _selection(mask: Tensor) -> Tensor:
-    return torch.eye(len(mask))[mask]
-
-
-def _clamped(build: Builder, x: Node, layer: Node) -> Node:
-    """Applies the layer's activation early too, so that int8 spends no range on what it clips."""
-    user = only_user(layer)
-    return build.again(user, {layer: x}) if user and op_name(user) in ("relu", "hardtanh") else x
+    return (mask.nonzero() == torch.arange(len(mask))).float()

@@ -45,16 +45,24 @@ def known_values(graph: Graph) -> dict[Node, Tensor]:
     """Returns each tensor of which some values are known, at the sizes of the example."""
     known: dict[Node, Tensor] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and is_float(node) and 0 not in shape(node):
+        if node.op == "call_function" and is_float(node) and _has_an_example(node):
             value = _result(node, known)
             if value is not None and (value := _for_all_sizes(node, value)).isfinite().any():
                 known[node] = value.nan_to_num(math.nan, math.nan, math.nan)
     return known
 
 
+def _has_an_example(node: Node) -> bool:
+    """A size that depends on the data has no value to run the op with."""
+    sizes = node.meta["val"].shape
+    return all(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+
+
 def multiplies_by_a_mask(node: Node) -> bool:
+    """Whether a constant turns some channels or heads off."""
     factor = constant(node.args[1]) if is_op(node, aten.mul.Tensor) else None
-    return factor is not None and not factor.all()
+    is_vector = factor is not None and factor.squeeze().dim() <= 1
+    return factor is not None and is_vector and not factor.all()
 
 
 def _result(node: Node, known: dict[Node, Tensor]) -> Tensor | None:
