@@ -1,6 +1,5 @@
 """Removing pruned channels and merging parallel branches."""
 
-import os
 import random
 
 import pytest
@@ -17,7 +16,7 @@ from tests.support.random_graphs import RandomNet
 from tests.support.rules import calls, rewritten
 from tests.support.trained_graphs import parallel, prune_filters, random_network, unit
 
-SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "5")))
+SEEDS = range(5)
 IMAGE = (1, 3, 12, 12)
 ANY_SIZE = ({2: Dim("height", min=8, max=50), 3: Dim("width", min=8, max=50)},)
 
@@ -52,7 +51,8 @@ def test_random_networks_keep_their_outputs(kind, seed):
     )
     sizes = ({2: Dim("h", min=33, max=50), 3: Dim("w", min=33, max=50)},) if any_size else None
     example = torch.randn(1, 3, 33, 36) if any_size else torch.randn(IMAGE)
-    graph = rewritten("dead-channels", module, example, fires=None, dynamic_shapes=sizes, floor=90)
+    rule = "dead-channels" if kind == "pruned" else "parallel-branches"
+    graph = rewritten(rule, module, example, dynamic_shapes=sizes, floor=90)
     for size in [(33, 33), (34, 49)] if any_size else [IMAGE[2:]]:
         unseen = 3 * torch.randn(1, 3, *size)
         assert sqnr_db(module(unseen).detach().numpy(), graph(unseen)[0].numpy()) > 90

@@ -24,7 +24,7 @@ def parallel(*parts, join=sum):
     return Function(lambda x: join([part(x) for part in parts]), *parts)
 
 
-def prune_filters(module, pick, *, only=None):
+def prune_filters(module, pick):
     """Masks filters or input channels of most layers, and sometimes the norm that follows."""
     parts = list(module.modules())
     for layer, following in zip(parts, [*parts[1:], None], strict=True):
@@ -33,7 +33,7 @@ def prune_filters(module, pick, *, only=None):
             or pick.random() < 0.15
         ):
             continue
-        axis = pick.choice((0, 0, 0, 1)) if only is None else only
+        axis = pick.choice((0, 0, 0, 1))
         prune.random_structured(layer, "weight", pick.choice((0.25, 0.5, 0.5, 0.8)), axis)
         if isinstance(following, nn.BatchNorm2d) and axis == 0 and pick.random() < 0.4:
             for name in ("weight", "bias"):
@@ -48,8 +48,8 @@ def random_network(seed, *, pruned, branched, any_size=False):
     pick = random.Random(seed)
     width = pick.choice(WIDTHS)
     blocks = [unit(3, width)]
-    for _ in range(pick.randint(2, 4)):
-        make = _branches if branched and pick.random() < 0.7 else _block
+    for number in range(pick.randint(2, 4)):
+        make = _branches if branched and (number == 0 or pick.random() < 0.6) else _block
         block, width = make(pick, width)
         blocks.append(block)
     heads = [
@@ -130,6 +130,7 @@ def _branches(pick, width):
     if outputs == width:
         options.append(nn.AvgPool2d(3, stride, 1, count_include_pad=pick.random() < 0.7))
         options += [nn.BatchNorm2d(width), nn.Identity()] * (stride == 1)
-    parts = [layer(3, groups=groups), *pick.sample(options, pick.randint(1, 4))]
+    twins = [layer(3, groups=groups), layer(pick.choice((1, 3)), groups=groups)]
+    parts = [*twins, *pick.sample(options, pick.randint(0, 4))]
     join = pick.choice((sum, sum, lambda results: results[0] - 0.5 * sum(results[1:])))
     return nn.Sequential(parallel(*parts, join=join), pick.choice(ACTIVATIONS)()), outputs
