@@ -167,7 +167,8 @@ def fit(
 
 
 def calibrate_table(name: str, *, keep: bool) -> None:
-    if name in HOST_TABLES and name != host_cpu_class():
+    is_foreign = name in HOST_TABLES and name != host_cpu_class()
+    if is_foreign and not keep:
         raise SystemExit(
             f"This computer is {host_cpu_class()}. Measure {name} on one of that kind."
         )
@@ -176,7 +177,10 @@ def calibrate_table(name: str, *, keep: bool) -> None:
     if name.endswith(NARROW):
         wide = json.loads((TABLES / f"{name.removesuffix(NARROW)}.json").read_text())
         table |= {key: entry for key, entry in wide.items() if key.startswith(_OUTSIDE)}
-    for probe in probes(meter.zoom):
+    if is_foreign:  # ExecuTorch's own kernels use no VNNI, so this computer's stand in.
+        own = json.loads((TABLES / f"{host_cpu_class()}.json").read_text())
+        table |= {key: own[key] for key in own if key.startswith(_OUTSIDE) and key not in table}
+    for probe in () if is_foreign else probes(meter.zoom):
         for precision in probe.precisions:
             key = f"{probe.kernel}/{precision}"
             needs_fp16 = NumberFormat.FP16 in (precision.activations, probe.then)

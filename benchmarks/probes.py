@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ STATIC = (*FLOATS, NumberFormat.INT8)
 MAPS = [(1, 8, 40, 40), (1, 24, 28, 28), (1, 96, 24, 24), (1, 384, 7, 7), (1, 32, 3, 3)]
 ROWS = [(400, 16), (100, 64), (64, 256), (16, 1024), (2, 64)]
 PLANES = [(40, 784), (96, 196), (256, 64), (24, 1600), (3, 4096), (16, 8)]
+SMALL = [(24, 64), (2, 20, 16), (2, 6, 8, 24)]  # For the portable kernels, some of which are slow.
 MATRICES = [
     (1, 512, 200), (1, 64, 16), (4, 256, 128), (14, 200, 256), (64, 256, 256), (49, 640, 160),
     (784, 16, 96), (784, 96, 24), (900, 4, 36), (200, 200, 256), (196, 43, 89), (196, 171, 165),
@@ -148,6 +150,55 @@ def probes(zoom: int) -> Iterator[Probe]:
     yield Probe("portable_convolution", "convolution", (NumberFormat.FP32,), volumes)
     grams = _over(lambda x: torch.mm(x, x.t()), [(16, 64), (64, 32), (40, 200), (8, 512)])
     yield Probe("portable_matmul", r"mm\.out", (NumberFormat.FP32,), grams)
+    yield from _portable_probes(zoom)
+
+
+def _portable_probes(zoom: int) -> Iterator[Probe]:
+    """Each family of kernels/outside.py is measured on some of its members, at several ranks."""
+    shapes = [(shape[0] * zoom**2, *shape[1:]) for shape in SMALL]
+    functions = {
+        ("rows", "index_select"): [_along(torch.index_select, 1), _along(torch.index_select, -1)],
+        ("index", r"index\.T"): [lambda x: x[..., _order(x, -2)[:, None], _order(x, -1)]],
+        ("index_put", "index_put"): [lambda x: x.index_put((_order(x, 0),), x)],
+        ("gather", "gather|scatter"): [
+            lambda x: x.gather(-1, _order(x, -1).expand(x.shape)),
+            lambda x: x.scatter(-1, _order(x, -1).expand(x.shape), x),
+        ],
+        ("flip", "flip"): [lambda x: x.flip(-1)],
+        ("permute", "permute"): [lambda x: x.double().movedim(0, -1)],
+        ("repeat", "expand"): [lambda x: x.expand(3, *x.shape), lambda x: x[..., :1].expand_as(x)],
+        ("cast", "_to_copy"): [lambda x: x.double(), lambda x: x.long()],
+        ("broadcast", "sub"): [lambda x: x.expand(2, *x.shape) - _row(x).double()],
+        ("compare", r"gt\."): [lambda x: x > 0, lambda x: x > _row(x)],
+        ("where", "where"): [lambda x: x.where(x > 0, -x), lambda x: x.where(_row(x) > 0.5, -x)],
+        ("function", "erf|log1p|pow"): [torch.erf, torch.log1p, lambda x: x.abs() ** 1.5],
+        ("softmax", "softmax"): [lambda x: x.softmax(-2)],
+        ("scan", "cumsum|var"): [lambda x: x.cumsum(-1), lambda x: x.var(-1)],
+        ("sum", "sum"): [lambda x: x.sum(-1), lambda x: x.sum(-2)],
+        ("strided_reduction", "amax|argmax"): [lambda x: x.amax(-2), lambda x: x.argmax(-2)],
+        ("topk", "topk"): [lambda x: x.topk(2)[0], lambda x: x.topk(x.shape[-1])[0]],
+    }
+    for (family, event), members in functions.items():
+        cases = [case for member in members for case in _over(member, shapes)]
+        yield Probe(f"portable_{family}", event, (NumberFormat.FP32,), cases)
+    maps = [(zoom**2, 4, 12, 12), (zoom**2, 16, 6, 10), (zoom**2, 3, 24, 20), (zoom**2, 32, 9, 8)]
+    pools = [partial(F.max_pool2d, kernel_size=2, stride=it, return_indices=True) for it in (1, 2)]
+    cases = [(lambda x, pool=pool: pool(x)[1], shape) for pool in pools for shape in maps]
+    yield Probe("portable_pool", "max_pool", (NumberFormat.FP32,), cases)
+    warp = _over(lambda x: F.grid_sample(x, x[:, :2].movedim(1, -1), align_corners=False), maps)
+    yield Probe("portable_grid_sample", "grid_sampler", (NumberFormat.FP32,), warp)
+
+
+def _order(x: Tensor, axis: int) -> Tensor:
+    return torch.arange(x.shape[axis]).flip(0)
+
+
+def _row(x: Tensor) -> Tensor:
+    return torch.linspace(0.1, 1, x.shape[-1])
+
+
+def _along(function: Callable[..., Tensor], axis: int) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x, axis, _order(x, axis))
 
 
 class _Cases(nn.Module):
@@ -180,7 +231,8 @@ def build_probe(probe: Probe, precision: NumberFormat, cases: Sequence[Case], fo
         elif is_delegated(node):
             sizes.append(delegated_work(node, channels_last=is_channels_last(node)).sizes)
         else:
-            sizes.append(outside_work(node).sizes)
+            call = first_input(node) if node.target is operator.getitem else node
+            sizes.append(outside_work(call).sizes)
     (folder / "model.pte").write_bytes(program.content)
     (folder / "sizes.json").write_text(json.dumps(sizes))
 

@@ -20,7 +20,7 @@ TABLES = (
     "XNNQuantizedTensorValue", "XNNFullyConnected", "XNNStaticTranspose", "XNNStaticConstantPad",
     "XNNStaticResizeBilinear2D", "XNNStaticReshape", "XNNStaticSlice", "XNNELU", "XNNLeakyReLU",
     "_XNNNode1x1", "_XNNNode2x1", "_XNNNodeConv", "_XNNPooling2D", "_XNNCat", "NamedData",
-    "ConstantDataOffset",
+    "ConstantDataOffset", "OptionalTensorList", "Int", "IntList",
 )  # fmt: skip
 OUTPUT = Path(__file__).parents[1] / "deploykit/backends/xnnpack/reading/schema.json"
 

@@ -169,7 +169,7 @@ def _bytes_moved(work: Work, precision: NumberFormat) -> tuple[float, float]:
     if work.kernel.startswith("to_"):
         result = NumberFormat(work.kernel.removeprefix("to_")).weight_bits / 8
     # A reduction writes next to nothing, and a pooling's count includes each tap.
-    reduces = work.kernel in ("mean", "portable_reduction", "max_pool2d", "avg_pool2d")
+    reduces = work.kernel.endswith(("mean", "reduction", "sum", "topk", "pool", "pool2d"))
     return work.sizes[0] * (value if reduces else value + result), 0
 
 

@@ -3,7 +3,10 @@
 import math
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
+from deploykit.backends.kernel_list import Value
+from deploykit.backends.xnnpack.kernels import outside
 from deploykit.backends.xnnpack.kernels.kernel_costs import (
     KERNEL_OF,
     Work,
@@ -13,19 +16,17 @@ from deploykit.backends.xnnpack.kernels.kernel_costs import (
 from deploykit.backends.xnnpack.kernels.support import MEANS, pair
 from deploykit.graph.nodes import (
     arguments,
+    constant,
     elements,
     first_input,
     is_tensor,
     op_name,
     shape,
     tensor_inputs,
-    variable_inputs,
 )
 
 _PRODUCTS = ("convolution", "linear", "bmm", "mm", "addmm")
 _FREE_OUTSIDE = ("view", "reshape", "getitem", "sym_size")
-_SELECTIONS = ("slice", "split_with_sizes", "select")
-_COPIES_OUTSIDE = (*_SELECTIONS, "cat", "unsqueeze", "squeeze", "clone", "alias", "copy")
 
 
 def delegated_work(node: Node, *, channels_last: bool) -> Work:
@@ -53,21 +54,26 @@ def delegated_work(node: Node, *, channels_last: bool) -> Work:
 
 
 def outside_work(node: Node) -> Work:
-    name = op_name(node).removeprefix("native_")
-    result = node.meta.get("val")
+    name, result = op_name(node), node.meta.get("val")
     if name in _FREE_OUTSIDE or not (is_tensor(node) or isinstance(result, tuple | list)):
         return Work("copy", (0, 0))
-    if name in _PRODUCTS:
-        kernel = "portable_convolution" if name == "convolution" else "portable_matmul"
-        return Work(kernel, _matrix_work(node, dense=True).sizes)
-    if name == "embedding":
-        return Work("copy", (elements(node), elements(node) // shape(node)[-1]))
-    count = max(map(elements, (node, *variable_inputs(node))))
-    if name in ("layer_norm", "group_norm"):
-        return Work(name, (count, count // shape(node)[-1] if name == "layer_norm" else 0))
-    if name in _COPIES_OUTSIDE:
-        return Work("copy", (elements(node), 0))
-    return Work("portable_reduction" if count > elements(node) else "portable", (count, 0))
+    if name == "convolution":
+        return Work("portable_convolution", _matrix_work(node, dense=True).sizes)
+    inputs: list[Value] = []
+    map_arg(node.args, lambda it: inputs.append(_value(it)) if is_tensor(it) else None)
+    return outside.outside_work(name, inputs, _value(node), _last_named_axis(node))
+
+
+def _value(node: Node) -> Value:
+    return Value(node, shape(node), constant(node) is not None)
+
+
+def _last_named_axis(node: Node) -> int | None:
+    given = arguments(node) if hasattr(node.target, "_schema") else {}
+    if "indices" in given and isinstance(given["indices"], list | tuple):
+        return len(given["indices"]) - 1
+    axes = given.get("dim")
+    return (axes[-1] if axes else None) if isinstance(axes, list | tuple) else axes
 
 
 def _matrix_work(node: Node, *, dense: bool = False) -> Work:

@@ -16,7 +16,7 @@ _SCHEMA = json.loads(SCHEMA_FILE.read_text())
 OPTIMIZED_OPS, PORTABLE_OPS = (set(_SCHEMA["kernels"][kind]) for kind in ("optimized", "portable"))
 _SCALARS = {
     "byte": "<b", "ubyte": "<B", "short": "<h", "ushort": "<H", "int": "<i",
-    "uint": "<I", "uint64": "<Q",
+    "uint": "<I", "long": "<q", "uint64": "<Q",
 }  # fmt: skip
 
 
@@ -80,7 +80,8 @@ class Table:
         length = self._number("uint", start - 4)
         if kind == "string":
             return self._data[start : start + length].decode()
-        return [self._value(kind[1:-1], start + 4 * index) for index in range(length)]
+        step = 8 if kind == "[long]" else 4
+        return [self._value(kind[1:-1], start + step * index) for index in range(length)]
 
     def _number(self, kind: str, position: int) -> int:
         return int(struct.unpack_from(_SCALARS[kind], self._data, position)[0])

@@ -15,6 +15,7 @@ from deploykit.backends.xnnpack.kernels.kernel_costs import (
     convolution_work,
     product_work,
 )
+from deploykit.backends.xnnpack.kernels.outside import outside_work
 from deploykit.backends.xnnpack.program import OpenProgram, dtype_of, tensors_of
 from deploykit.backends.xnnpack.reading.flatbuffer import OPTIMIZED_OPS, PORTABLE_OPS, Table
 from deploykit.backends.xnnpack.reading.survey import library_of
@@ -38,8 +39,6 @@ _TYPES = {
     "fp16": "fp16", "bf16": "bf16", "qint8": "int8", "quint8": "int8", "qcint8": "int8",
     "qdint8": "int8-dynamic", "qpint8": "int8-dynamic", "qcint4": "int4", "qbint4": "int4",
 }  # fmt: skip
-_COPIES = ("slice", "split_with_sizes", "select", "cat", "unsqueeze", "squeeze", "clone", "alias",
-           "copy", "view", "embedding")  # fmt: skip
 _LAYOUT_CHANGES = ((0, 2, 3, 1), (0, 3, 1, 2))  # To channels-last, and back.
 _CHANNELS_LAST = ("convolution", "upsample_bilinear2d", "avg_pool2d", "max_pool2d", "mean", "prelu")
 # Views and arithmetic on sizes cost nothing.
@@ -204,7 +203,7 @@ def _outside(name: str, arguments: list[int], values: list[Any]) -> Kernel:
         inputs=tuple(inputs),
         output=output,
         precision=output.precision,
-        work=_outside_work(op.removeprefix("native_"), inputs, output),
+        work=outside_work(op, inputs, output, _last_named_axis(op, arguments, values)),
     )
 
 
@@ -213,10 +212,10 @@ def _tensor_indices(arguments: list[int], values: list[Any]) -> list[int]:
         index
         for argument in arguments
         for index in (
-            values[argument].val.items if values[argument].val_type == "TensorList" else [argument]
+            values[argument].val.items if "TensorList" in values[argument].val_type else [argument]
         )
     )
-    return [index for index in listed if values[index].val_type == "Tensor"]
+    return [index for index in listed if index >= 0 and values[index].val_type == "Tensor"]
 
 
 def _value(index: int, tensor: Table) -> Value:
@@ -224,18 +223,12 @@ def _value(index: int, tensor: Table) -> Value:
     return Value(index, tuple(tensor.sizes), tensor.data_buffer_idx > 0, precision)
 
 
-def _outside_work(op: str, inputs: list[Value], output: Value) -> Work:
-    count = output.elements
-    if op == "convolution" and count:
-        _, depth, *window = inputs[1].shape
-        sizes = (count // output.shape[1], depth, output.shape[1], math.prod(window), 1)
-        return Work("portable_convolution", sizes)
-    if op in ("linear", "mm", "bmm", "addmm") and count:
-        depth = inputs[op == "addmm"].shape[-1]
-        return Work("portable_matmul", (count // output.shape[-1], depth, output.shape[-1], 1, 1))
-    if op in ("layer_norm", "group_norm") and count:
-        return Work(op, (count, count // output.shape[-1] if op == "layer_norm" else 0))
-    if op in _COPIES:
-        return Work("copy", (count, 0))
-    read = max((value.elements for value in inputs if not value.is_constant), default=0)
-    return Work("portable_reduction" if read > count else "portable", (max(read, count), 0))
+def _last_named_axis(op: str, arguments: list[int], values: list[Any]) -> int | None:
+    """A program has no names for arguments, but `dim` comes second, or third after `k` or `src`."""
+    at = 2 if op in ("topk", "slice_scatter", "select_scatter") else 1
+    given = values[arguments[at]] if at < len(arguments) else None
+    if given is not None and given.val_type == "OptionalTensorList":
+        return len(given.val.items) - 1
+    if given is not None and given.val_type == "IntList" and given.val.items:
+        given = values[given.val.items[-1]]
+    return given.val.int_val if given is not None and given.val_type == "Int" else None
