@@ -24,6 +24,10 @@ from deploykit.verification.judge import Judge
 
 Shapes = tuple[tuple[int, ...], ...]
 
+# Ordinary rounding in float32 leaves over 100 dB. Below this, digits have cancelled, and an unseen
+# input may lose more of them.
+_HARMLESS_DB = 80.0
+
 
 class MethodPlanner:
     def __init__(
@@ -98,8 +102,14 @@ class MethodPlanner:
         self, shapes: Shapes, rules: Sequence[Rule], formats: AllowedFormats
     ) -> tuple[GraphModule, list[Rewrite]]:
         with step("Rewriting"):
-            implementation, graph, _ = self._traced(shapes)
-            return rewrite(graph, rules, implementation.rule_context(formats))
+            implementation, graph, judge = self._traced(shapes)
+            context = implementation.rule_context(formats)
+            module, applied = rewrite(graph, rules, context)
+            exact = [rule for rule in rules if not rule.approximate]
+            is_exact = {each.rule for each in applied} <= {rule.name for rule in exact}
+            if is_exact or _is_as_good(judge, module, graph):
+                return module, applied
+            return rewrite(graph, exact, context)
 
     def _make_space(self, graph: GraphModule, formats: AllowedFormats) -> PlanSpace:
         implementation, _, judge = self._traced(self.shapes)
@@ -112,6 +122,13 @@ def _marked(ladder: Sequence[Plan], without_rules: tuple[str, ...]) -> Ladder:
         return replace(ladder[rung], stored=stored)
 
     return Ladder(len(ladder), mark)
+
+
+def _is_as_good(judge: Judge, rewritten: GraphModule, original: GraphModule) -> bool:
+    reached = judge.simulated(rewritten, hasty=False)
+    if not reached.problem and reached.sqnr_db >= _HARMLESS_DB:
+        return True
+    return reached.sqnr_db >= judge.simulated(original, hasty=False).sqnr_db
 
 
 def _shapes(call: Tensors) -> Shapes:

@@ -43,7 +43,8 @@ _KEPT_WHOLE = (
     "instance_norm", "istft", "layer_norm", "linear", "matmul", "max_pool2d", "max_pool3d", "mish",
     "prelu", "reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d",
     "scaled_dot_product_attention", "silu", "softplus", "stft", "upsample_bilinear2d",
-    "upsample_nearest2d",
+    "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bicubic2d", "upsample_linear1d",
+    "upsample_trilinear3d", "col2im", "max_unpool2d",
 )  # fmt: skip
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = re.compile(r"[/\\]torch[/\\]|^<|[/\\]deploykit[/\\]frontend[/\\]")

@@ -1,6 +1,6 @@
 """DK120 Nearest-neighbour upsampling
 
-What: `interpolate` or `Upsample` in nearest mode, by a whole factor.
+What: `interpolate` or `Upsample` in nearest or nearest-exact mode, by a whole factor.
 Why: XNNPACK resizes only bilinearly. The portable kernel ends a partition, and needs the tensor in
 float and channels-first.
 Example:
@@ -21,7 +21,7 @@ _GROUP_WIDTH = 16  # Channels to a group: one tile of the widest kernel.
 
 
 def match(node: Node, context: Context) -> Match | None:
-    if not is_float_op(node, aten.upsample_nearest2d.vec):
+    if not is_float_op(node, aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec):
         return None
     source, channels = first_input(node), shape(node)[1]
     sizes = list(zip(generic_shape(node)[2:], generic_shape(source)[2:], strict=True))

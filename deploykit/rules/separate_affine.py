@@ -5,7 +5,8 @@ before or after a convolution or Linear: a layer scale, a norm's weight, an atte
 Why: It is a further pass over the tensor, and in int8 a further rounding.
 Example:
     self.scale * self.project(x)
-Remedy: `export` folds it into the layer's weights and bias.
+Remedy: `export` folds it into the layer's weights and bias. Of an image's normalization before a
+padded convolution, one shift remains, after any permute to channels-first.
 """
 
 import torch
@@ -17,6 +18,7 @@ from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (
     REARRANGEMENTS,
+    arguments,
     aten,
     constant,
     first_input,
@@ -26,12 +28,15 @@ from deploykit.graph.nodes import (
     only_user,
     op_name,
     rank,
+    shape,
 )
+from deploykit.graph.relayout import in_layout, is_elementwise
 from deploykit.rules.rulebook.rule import Context, Match
 
 BACKENDS = ("xnnpack", "qnnpack")
 _AFFINE = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor)
 _LARGEST = 1e3  # Beyond this it is a mask, or would swamp the weights' int8 range.
+_IMAGE_CHANNELS = 4  # With more, it is a feature map, whose scales can differ too much to move.
 _MESSAGE = "a constant scale or shift is a separate pass over the tensor"
 
 
@@ -56,7 +61,43 @@ def match(node: Node, context: Context) -> Match | None:
     users = {user: it for user in node.users if (it := _absorbing(user, node, scale, shift))}
     if len(users) == len(node.users):
         return Match(_MESSAGE, lambda _: _replace_users(first_input(node), users), waste=1.0)
-    return None
+    return _after_permute(node) or _shift_first(node, scale, shift)
+
+
+def _after_permute(node: Node) -> Match | None:
+    """On a channels-last image, a kernel call covers one pixel, and no layer is within reach."""
+    permute = only_user(node)
+    if not (is_op(permute, aten.permute.default) and rank(node) > 2 and is_elementwise(node)):
+        return None
+    order = arguments(permute)["dims"]
+    if order[1] != rank(node) - 1 or shape(node)[-1] > _IMAGE_CHANNELS:
+        return None
+
+    def rewrite(build: Builder) -> None:
+        source = first_input(node)
+        moved = {source: build.permute(source, order)}
+        builder.replace(permute, in_layout(build, node, moved, order))
+
+    return Match(_MESSAGE, rewrite)
+
+
+def _shift_first(node: Node, scale: Tensor, shift: Tensor) -> Match | None:
+    """Padding keeps a shift out of a layer, but a scale before that shift can pass it."""
+    inner = first_input(node)
+    earlier = _affine(inner) if only_user(inner) and (scale == 1).all() else None
+    if earlier is None or rank(node) < 2 or shape(node)[1] > _IMAGE_CHANNELS:
+        return None
+    factor, offset = earlier[0], (earlier[1] + shift) / earlier[0]
+    zero = torch.zeros(())
+    users = {user: it for user in node.users if (it := _absorbing(user, node, factor, zero))}
+    if len(users) < len(node.users) or not (offset.abs() <= _LARGEST).all():
+        return None
+    return Match(
+        _MESSAGE,
+        lambda build: _replace_users(build.add(first_input(inner), offset), users),
+        waste=1.0,
+        nodes=[inner],
+    )
 
 
 def _affine(node: Node) -> tuple[Tensor, Tensor] | None:

@@ -10,6 +10,8 @@ A file may set `PHASE`; `KERNELS`, a pattern for the names in a profile where it
 tune is to measure whether it pays; `OPTIONAL`, if only tune is to apply it; and `MAY_ROUND_WORSE`,
 if the search is to try the graph without it too. `BACKENDS` names those that it serves, if not the
 default alone; `inspect` gets the survey of the first.
+A rule that can lose digits even in fp32 sets `APPROXIMATE`, and is left out where that shows on the
+user's samples.
 """
 
 from __future__ import annotations
@@ -76,6 +78,7 @@ class Rule:
     may_round_worse: bool
     kernels: str | None
     backends: tuple[str, ...]
+    approximate: bool = False
 
     @property
     def name(self) -> str:
@@ -101,6 +104,7 @@ def load_rule(explanation: Explanation) -> Rule:
         names.get("MAY_ROUND_WORSE", False),
         names.get("KERNELS"),
         names.get("BACKENDS", (DEFAULT_BACKEND,)),
+        names.get("APPROXIMATE", False),
     )
 
 

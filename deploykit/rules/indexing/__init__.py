@@ -1,0 +1,1 @@
+"""What the rules about indexing by constants share."""

@@ -1,0 +1,124 @@
+"""DK138 Work in float64 or on bytes whose result becomes float32
+
+What: Arithmetic in float64, often only because NumPy made a constant, or a permute or flip of an
+integer image, before `.float()`.
+Why: XNNPACK takes neither type. A portable kernel that broadcasts or permutes is ten to twenty
+times slower, and no other rule applies to it.
+Example:
+    ((frame / 255 - self.mean64) / self.std64).permute(0, 3, 1, 2).float()
+Remedy: `export` converts first, and works in float32. It keeps float64 for running sums, rounding,
+periodic functions and large offsets, and wherever float32 changes the outputs on your samples.
+"""
+
+import torch
+from torch.fx import Node
+
+from deploykit.graph.builder import Builder
+from deploykit.graph.nodes import (
+    STATE,
+    arguments,
+    aten,
+    constant,
+    elements,
+    first_input,
+    is_float_op,
+    is_tensor,
+    op_name,
+    tensor_inputs,
+    variable_inputs,
+)
+from deploykit.rules.rulebook.rule import Context, Match, Phase
+
+PHASE = Phase.EARLY
+APPROXIMATE = True
+_MOVES = ("reshape", "permute", "flip", "index", "index_select", "slice", "select", "cat", "expand")
+# A small error in the input of one of these stays small in its result.
+_STEADY = (
+    *_MOVES, "to", "add", "sub", "mul", "div", "neg", "abs", "relu", "clamp", "hardtanh", "maximum",
+    "minimum", "sqrt", "rsqrt", "reciprocal", "pow", "sigmoid", "tanh", "exp", "log", "mean", "sum",
+    "var", "amax", "amin", "softmax", "matmul", "mm", "bmm", "linear", "convolution", "repeat",
+    "constant_pad_nd", "avg_pool2d", "upsample_bilinear2d", "upsample_bicubic2d",
+)  # fmt: skip
+_SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)  # float32 holds all of their values.
+# Beside a larger constant, float32 keeps under three decimals of a value near one.
+_LARGEST = 1e4
+_SMALLEST = 1e-30  # This leaves room above the smallest normal float32.
+_MOST_GROWTH = 2  # Converting before a crop converts more values. Up to this factor it still pays.
+
+
+def match(node: Node, context: Context) -> Match | None:
+    if not is_float_op(node, aten._to_copy.default):
+        return None
+    kind = _dtype(first_input(node))
+    region = _region(node, kind) if kind in (torch.float64, *_SMALL_INTEGERS) else []
+    if not region or (kind != torch.float64 and not _pays_on_integers(region, node)):
+        return None
+
+    def rewrite(build: Builder) -> Node:
+        made: dict[Node, Node] = {}
+        for inner in region:
+            for source in tensor_inputs(inner):
+                if source not in made and not _is_index(source, inner):
+                    made[source] = _in_float32(Builder(inner), source)
+            is_cast = op_name(inner) == "to"
+            made[inner] = made[first_input(inner)] if is_cast else Builder(inner).again(inner, made)
+        return made[first_input(node)]
+
+    name = str(kind).removeprefix("torch.")
+    return Match(f"{len(region)} op(s) run in {name}", rewrite, waste=0.9, nodes=[*region, node])
+
+
+def _region(cast: Node, kind: torch.dtype) -> list[Node]:
+    """Returns the ops of this type that lead to the cast, or nothing if one needs that type."""
+    region, pending = set[Node](), [first_input(cast)]
+    allowed = _STEADY if kind == torch.float64 else _MOVES
+    while pending:
+        node = pending.pop()
+        if node in region or _dtype(node) != kind:
+            continue
+        if op_name(node) in allowed and _suits_float32(node):
+            region.add(node)
+            pending += variable_inputs(node)
+        elif kind == torch.float64 and (node.op != "placeholder" or node.meta.get(STATE)):
+            return []
+    # An input with more digits than float32 has may differ from another only in the last ones.
+    sources = {source for node in region for source in variable_inputs(node)} - region
+    is_wide = any(_dtype(it) in (torch.float64, torch.int64, torch.int32) for it in sources)
+    cancels = any(op_name(it) in ("add", "sub", "var") and _has_no_constant(it) for it in region)
+    return [] if is_wide and cancels else sorted(region)
+
+
+def _suits_float32(node: Node) -> bool:
+    given = arguments(node)
+    if given.get("rounding_mode") or (given.get("dtype") and op_name(node) != "to"):
+        return False
+    constants = (constant(it) for it in node.args if not _is_index(it, node))
+    sizes = [each.abs().double() for each in constants if each is not None]
+    largest = _LARGEST if op_name(node) in ("add", "sub") else 1 / _SMALLEST
+    return all(((each == 0) | (each >= _SMALLEST) & (each <= largest)).all() for each in sizes)
+
+
+def _pays_on_integers(region: list[Node], cast: Node) -> bool:
+    is_slow = any(op_name(node) in ("permute", "flip", "index", "index_select") for node in region)
+    sources = (source for node in region for source in variable_inputs(node))
+    return is_slow and max(map(elements, sources), default=0) <= _MOST_GROWTH * elements(cast)
+
+
+def _in_float32(build: Builder, x: Node) -> Node:
+    if (value := constant(x)) is not None:
+        return build.constant(value.float())
+    return x if _dtype(x) == torch.float32 else build(aten._to_copy.default, x, dtype=torch.float32)
+
+
+def _has_no_constant(node: Node) -> bool:
+    return all(constant(operand) is None for operand in node.args[:2])
+
+
+def _is_index(operand: object, user: Node) -> bool:
+    is_lookup = op_name(user) in ("index", "index_select")
+    return is_lookup and is_tensor(operand) and operand is not user.args[0]
+
+
+def _dtype(node: Node) -> torch.dtype:
+    kind: torch.dtype = node.meta["val"].dtype
+    return kind
