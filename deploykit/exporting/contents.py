@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deploykit.exporting.built import Built
+from deploykit.exporting.slow_ops import slow_ops
 from deploykit.exporting.trial import Trials
 from deploykit.formats.config.target import Target
 from deploykit.formats.manifest import (
@@ -14,6 +15,7 @@ from deploykit.formats.manifest import (
     Manifest,
     MethodManifest,
     PlanSummary,
+    SlowOp,
     Verification,
 )
 from deploykit.formats.number_format import NumberFormat
@@ -43,9 +45,9 @@ class Contents:
     def __post_init__(self) -> None:
         self._data, self._judges = self.trials.verifier.data, self.trials.verifier.judges
         self._recordings = self._data if isinstance(self._data, Recordings) else None
-        file = self.trials.write(self.built.program)
+        self._file = self.trials.write(self.built.program)
         self._declared = {
-            name: self.trials.backend.read_method(file, name) for name in self._judges
+            name: self.trials.backend.read_method(self._file, name) for name in self._judges
         }
 
     def manifest_and_calls(self) -> tuple[Manifest, list[CallArrays]]:
@@ -162,9 +164,16 @@ class Contents:
             **dict(built.summary),
             rewrites=tuple(built.rewrites),
             warnings=tuple(each.text for each in built.warnings),
+            slow_ops=tuple(self._slow_ops()),
             origins=first.origins,
             stateful=data.has_state or any(each.has_state for each in self._declared.values()),
         )
+
+    def _slow_ops(self) -> Iterator[SlowOp]:
+        if places := self.built.program.places:
+            surveys = self.trials.backend.read_kernels(self._file, self.target, {})
+            for name in self._judges:
+                yield from slow_ops(name, surveys[name], places[name])
 
     def _sharing_warnings(self, recordings: Recordings) -> Iterator[str]:
         stored = {pair for plan in self.built.plans.values() for pair in plan.weight_bits.items()}

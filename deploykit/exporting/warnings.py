@@ -1,15 +1,34 @@
 """What a user should know about an artifact that has passed its floors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from deploykit.formats.config.target import Target
-from deploykit.formats.manifest import FROM_NO_DATA, ON_NO_DATA, Manifest, TaskMetric
+from deploykit.formats.manifest import FROM_NO_DATA, ON_NO_DATA, Manifest, SlowOp, TaskMetric
 from deploykit.formats.number_format import AUTO, NumberFormat
 from deploykit.formats.recipe import Recipe
 from deploykit.verification.data import Data
 
 _GIVE_DATA = "Give real samples with --calibration or calibration()."
+_NAMED_OPS, _NAMED_SHARE = 3, 0.2  # A warning names the costliest op, and those that come near it.
+_MOVE_IT = "Write it with ops that XNNPACK has, or run it on a smaller tensor or in the app."
+_REMEDY_BY_KERNELS = {
+    ("index", "index_put", "gather", "scatter", "scatter_add", "flip"): (
+        "Indexing becomes slices if its indices and sizes are constant; otherwise take whole rows "
+        "with index_select."
+    ),
+    ("topk", "sort", "argmax", "argmin", "max", "min", "amax", "amin", "mean"): (
+        "Reduce or rank fewer values, and along the last axis."
+    ),
+    ("where", "eq", "ne", "gt", "ge", "lt", "le"): (
+        "Replace comparisons and where with clamp, maximum, or a product with a float mask."
+    ),
+    ("add", "sub", "mul", "div", "to", "permute", "cat"): (
+        "XNNPACK takes this only in float32, with at most six axes."
+    ),
+    ("convolution", "mm", "addmm", "linear"): "XNNPACK takes a layer only with constant weights.",
+}
+_REMEDIES = {kernel: text for kernels, text in _REMEDY_BY_KERNELS.items() for kernel in kernels}
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,23 @@ def export_warnings(
         )
     if recipe.target not in (None, target.name):
         yield ExportWarning(f"The recipe was made for {recipe.target}, not for {target.name}.")
+    for method in dict.fromkeys(each.method for each in manifest.slow_ops):
+        ops = [each for each in manifest.slow_ops if each.method == method]
+        yield _mostly_outside(ops, f"{method}'s" if manifest.methods else "the")
+
+
+def _mostly_outside(ops: Sequence[SlowOp], whose: str) -> ExportWarning:
+    named = [each for each in ops[:_NAMED_OPS] if each.share >= _NAMED_SHARE * ops[0].share]
+    listed = (
+        f"{each.op}{f' at {each.place}' if each.place else ''} ({each.share:.0%})" for each in named
+    )
+    rest = f" and {len(ops) - len(named)} more" if len(ops) > len(named) else ""
+    remedies = dict.fromkeys(_REMEDIES.get(each.kernel, _MOVE_IT) for each in named)
+    return ExportWarning(
+        f"An estimated {sum(each.share for each in ops):.0%} of {whose} time is spent outside the "
+        f"delegate, in {', '.join(listed)}{rest}. {' '.join(remedies)} "
+        "`deploykit check` on the artifact lists every such op."
+    )
 
 
 def _without_data(manifest: Manifest, *, is_provided: bool) -> ExportWarning:

@@ -45,6 +45,16 @@ class FloatRegion(Record):
     reason: str
 
 
+class SlowOp(Record):
+    """An op outside the delegate, in a method where such ops take much of the time."""
+
+    method: str
+    op: str  # This is the op as the user wrote it.
+    kernel: str  # This is the costliest of the kernels that it became.
+    place: str
+    share: float  # Of the method's estimated time.
+
+
 class TaskMetric(Record):
     """One of the numbers that the model file's evaluate() returned."""
 
@@ -193,6 +203,7 @@ class Manifest(PlanSummary):
     verification: Verification
     rewrites: tuple[Rewrite, ...] = ()
     warnings: tuple[str, ...] = ()
+    slow_ops: tuple[SlowOp, ...] = ()
     origins: tuple[StepOrigin, ...] = ()  # These trace a profile's kernels to modules.
     methods: tuple[MethodManifest, ...] = ()  # Empty for a model with only a plain forward().
     stateful: bool = False  # Whether a call depends on earlier ones. Format 1 does not say.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from deploykit.support.documents import Record
 from deploykit.support.tensors import TensorSpec
@@ -18,6 +19,8 @@ class Program:
     origins: tuple[StepOrigin, ...] = ()
     operators: tuple[str, ...] = ()  # Set where reading them from the file would need torch.
     origins_by_method: Mapping[str, tuple[StepOrigin, ...]] = field(default_factory=dict)
+    # For each method, this has the user's line for each instruction outside the delegate.
+    places: Mapping[str, Mapping[int, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

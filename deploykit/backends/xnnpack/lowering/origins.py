@@ -8,7 +8,7 @@ from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch.fx import GraphModule, Node
 
 from deploykit.formats.program import Program, StepOrigin
-from deploykit.graph.nodes import op_name, origin
+from deploykit.graph.nodes import Origin, op_name, origin
 
 
 def program_of(manager: Any, methods: Sequence[str] = ("forward",)) -> Program:
@@ -16,7 +16,18 @@ def program_of(manager: Any, methods: Sequence[str] = ("forward",)) -> Program:
     origins = {
         name: tuple(_origins(manager.exported_program(name).graph_module)) for name in methods
     }
-    return Program(bytes(manager.buffer), origins[methods[0]], origins_by_method=origins)
+    places = {name: dict(_places(manager.exported_program(name).graph_module)) for name in methods}
+    content = bytes(manager.buffer)
+    return Program(content, origins[methods[0]], origins_by_method=origins, places=places)
+
+
+def _places(graph: GraphModule) -> Iterator[tuple[int, Origin]]:
+    for call in graph.graph.nodes:
+        step, place = call.meta.get("debug_handle"), origin(call)
+        if step is not None and place and hasattr(call.target, "_schema"):
+            yield step, place
+    for _, branch, _ in get_control_flow_submodules(graph):
+        yield from _places(branch)
 
 
 def _origins(graph: GraphModule) -> Iterator[StepOrigin]:
