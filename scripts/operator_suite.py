@@ -45,8 +45,9 @@ from deploykit.support.files import cache_dir, scratch_dir
 SUITE = "executorch.backends.test.suite.operators"
 RIGHT, FELL_BACK, INVALID = "right", "fell back", "invalid in eager"
 WRONG, REFUSED = "wrong", "refused"
-# Export rightly refuses a sample whose whole result is NaN or infinite, as that verifies nothing.
-NOT_FINITE = "without a finite result"
+# The suite asks no backend to pass these. A result without any finite value verifies nothing, and
+# some of XNNPACK's kernels turn infinity into NaN.
+NOT_FINITE = "refused for NaN or infinity"
 # Most ops keep over 100 dB in fp32. GELU's tanh form may run as the erf form, which keeps 70.
 FP32_FLOOR_DB = 60.0
 
@@ -108,8 +109,8 @@ def outcome(case: Case, runtime: HostRuntime, folder: Path) -> tuple[str, str]:
     try:
         artifact = _exported(case, runtime, folder)
     except DeploykitError as error:
-        is_verifiable = any(output.isfinite().any() for output in expected[0])
-        return REFUSED if is_verifiable else NOT_FINITE, error.message
+        tensors = filter(torch.is_tensor, (*case.inputs, *expected[0]))
+        return REFUSED if all(it.isfinite().all() for it in tensors) else NOT_FINITE, error.message
     except Exception as error:
         return REFUSED, f"Export crashed with {summarize(error)}"
     is_exact = set(artifact.manifest.formats) <= {NumberFormat.FP32}

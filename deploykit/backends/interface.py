@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.fx import GraphModule, Node
 
@@ -31,6 +31,7 @@ from deploykit.formats.program import Program
 from deploykit.frontend.capture import Capture, functional_graph
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.decompositions.table import keep_whole
 from deploykit.graph.normalize import normalize
 from deploykit.graph.quantized import with_own_quantization
 from deploykit.verification.judge import Judge
@@ -106,12 +107,15 @@ class Implementation(ABC):
     captured: Capture
     target: Target
     effort: str = DEFAULT_EFFORT
+    runs_any_op: ClassVar[bool] = False  # Whether its runtime has PyTorch's own kernels.
 
     @cached_property
     def graph(self) -> GraphModule:
         """The captured model in the few ops that rules and planners know."""
-        graph = normalize(functional_graph(self.captured))
-        return with_own_quantization(graph, self.captured.model.quantized_weights)
+        module = functional_graph(self.captured)
+        if self.runs_any_op:
+            keep_whole(module.graph)
+        return with_own_quantization(normalize(module), self.captured.model.quantized_weights)
 
     def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
         """The nodes that no plan can run, as far as the backend knows without lowering."""

@@ -11,7 +11,7 @@ from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.data.noise import noise_like
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name
+from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name, origin
 from deploykit.graph.running import CallWithState, run_watched
 from deploykit.verification.calls import Schedule
 
@@ -32,6 +32,10 @@ _AFTER_MOVING_STATE = Restriction(
     frozenset({NumberFormat.INT8}),
     "it follows state that is still moving when the data ends, so no fixed range would hold",
 )
+_AFTER_BAG = Restriction(
+    frozenset({NumberFormat.INT8}),
+    "it follows an embedding bag, whose range depends on how many rows the bag has",
+)
 ON_ARM = Restriction(frozenset({NumberFormat.FP16}), "in fp16 it is far less exact on ARM")
 _UPDATE = Restriction(_LOSSY, "it updates slowly moving state, in which rounding errors add up")
 # Raw features can differ in scale by any factor, and one int8 scale would erase the smaller ones.
@@ -45,9 +49,12 @@ def find_restrictions(
     module: GraphModule, formats: AllowedFormats, schedule: Schedule
 ) -> dict[Node, list[Restriction]]:
     graph, found = module.graph, defaultdict[Node, list[Restriction]](list)
-    after_state = _downstream(graph, schedule.moving_state)
+    buffers = graph.find_nodes(op="get_attr")
+    after_state = _downstream(graph, (it for it in buffers if it.target in schedule.moving_state))
+    bags = (it for it in graph.nodes if (place := origin(it)) and place.op == "embedding_bag")
     groups: dict[Restriction, Iterable[Node]] = {
         _AFTER_MOVING_STATE: after_state,
+        _AFTER_BAG: _downstream(graph, bags),
         _UPDATE: _updates(graph, schedule.moving_state, after_state),
     }
     if not (schedule.held_out or formats.named):
@@ -60,8 +67,8 @@ def find_restrictions(
     return dict(found)
 
 
-def _downstream(graph: Graph, state: Collection[str]) -> set[Node]:
-    found = {node for node in graph.find_nodes(op="get_attr") if node.target in state}
+def _downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    found = set(sources)
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)

@@ -4,7 +4,8 @@ What: An op that XNNPACK does not take, and for which ExecuTorch has no kernel e
 Why: The program would fail on the device when it loads or first runs.
 Example:
     torch.linalg.inv(x)
-Remedy: Write the op in terms of others, or move it out of the model and into the app.
+Remedy: `export` writes many such ops in terms of others, which docs/models.md lists. Do the same
+with any other, or move it out of the model and into the app.
 """
 
 from collections.abc import Iterator

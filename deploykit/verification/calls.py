@@ -15,6 +15,7 @@ from deploykit.formats.config.options import ExportOptions
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.capture import Capture
 from deploykit.frontend.data.noise import noise_like
+from deploykit.frontend.data.offsets import with_valid_offsets
 from deploykit.frontend.data.samples import MOST_TESTS, Samples, numpy_dtype
 from deploykit.frontend.data.spread import spread_order
 from deploykit.frontend.state import moving_state, written_buffers
@@ -63,6 +64,7 @@ class Calls(Schedule):
     def __init__(self, captured: Capture, samples: Samples, *, with_noise: bool = True) -> None:
         """Where no sample is held out, `with_noise` adds two calls of noise in their place."""
         self._model, self._shapes, self._samples = captured.model, captured.shapes, samples
+        self._program = captured.program
         self.held_out, self.rounded = samples.held_out, {}
         self._tests: Collection[int] = samples.tests
         self.sequence, steering = False, samples.steering
@@ -199,7 +201,7 @@ class Calls(Schedule):
             ending = min(shape[axis] // 2, pieces[-1].shape[axis] // 2)
             kept = [*range(shape[axis] - ending), *range(length - ending, length)]
             result.append(plain(torch.cat(pieces, axis).index_select(axis, torch.tensor(kept))))
-        return tuple(result)
+        return with_valid_offsets(self._program, tuple(result))
 
 
 def verifies_on_noise(options: ExportOptions) -> bool:

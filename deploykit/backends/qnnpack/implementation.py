@@ -26,6 +26,8 @@ from deploykit.verification.judge import Judge
 
 
 class Qnnpack(Implementation):
+    runs_any_op = True
+
     @cached_property
     def graph(self) -> GraphModule:
         require_torchscript()

@@ -20,6 +20,7 @@ from deploykit.graph.decompositions import arithmetic, bags, ordering, pooling
 from deploykit.graph.nodes import arguments, aten, constant, first_input, is_op, is_tensor, rank
 
 Decomposition = Callable[..., Any]
+_WHOLE = "deploykit_whole"  # This meta key marks a call that is not to be decomposed.
 # Most of torch's other decompositions end in its `prims` ops, which have no kernels either.
 _FROM_TORCH = (aten.dist.default, aten.ldexp.Tensor)
 # These are ordinary layers, so the search chooses their number format. All others stay in fp32,
@@ -67,6 +68,17 @@ _DECOMPOSITIONS: dict[Any, Decomposition] = {
 }
 
 
+def keep_whole(graph: Graph) -> None:
+    """Exempts a graph's calls from decomposition, for a backend that has PyTorch's own kernels."""
+    for node in graph.nodes:
+        node.meta[_WHOLE] = True
+
+
+def has_decomposition(op: Any) -> bool:
+    """An op of ExecuTorch's edge dialect counts as the ATen op that it wraps."""
+    return op in _DECOMPOSITIONS or getattr(op, "_op", None) in _DECOMPOSITIONS
+
+
 def decompose(node: Node) -> list[Node]:
     """Replaces a call by its decomposition, if it has one, and returns the new nodes."""
     function = _decomposition_of(node)
@@ -92,7 +104,7 @@ def decompose(node: Node) -> list[Node]:
 
 
 def _decomposition_of(node: Node) -> Decomposition | None:
-    if node.op != "call_function" or node.target not in _DECOMPOSITIONS:
+    if node.target not in _DECOMPOSITIONS or node.meta.get(_WHOLE):
         return None
     values = [source.meta["val"] for source in filter(is_tensor, node.all_input_nodes)]
     # Complex numbers are split first, and a size that depends on values must be bounded first.

@@ -19,6 +19,7 @@ from deploykit.backends.xnnpack.kernels.work import delegated_work, outside_work
 from deploykit.backends.xnnpack.reading.as_written import Partitioning
 from deploykit.backends.xnnpack.reading.survey import Survey, fused_and_costed, library_of
 from deploykit.formats.number_format import NumberFormat
+from deploykit.graph.decompositions.table import has_decomposition
 from deploykit.graph.nodes import (
     Origin,
     arguments,
@@ -165,6 +166,9 @@ class _Surveyor:
         delegated = role is not Role.OP or node in self._partition
         op = op_name(node) if role is Role.OP else role.name.lower()
         usual = "slices only with step 1" if op == "slice" else "has no such op"
+        reason = self._reasons.get(node) or f"XNNPACK {usual}"
+        if has_decomposition(node.target):
+            reason = "`export` writes it in ops that have one"
         has_window = op == "convolution" and not arguments(node)["transposed"]
         kernel = Kernel(
             op=op,
@@ -177,7 +181,7 @@ class _Surveyor:
             role=role,
             origin=_nearest_origin(cause or node),
             window=shape(arguments(node)["weight"])[2:] if has_window else (),
-            reason="" if delegated else self._reasons.get(node) or f"XNNPACK {usual}",
+            reason="" if delegated else reason,
         )
         self.kernels.append(kernel)
 
