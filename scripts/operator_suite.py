@@ -20,6 +20,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, product, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._export import utils as export_utils
 from torch.utils._pytree import tree_leaves
 
 from deploykit import DeploykitError, ExportOptions, load_target
@@ -50,6 +52,7 @@ WRONG, REFUSED = "wrong", "refused"
 NOT_FINITE = "refused for NaN or infinity"
 # Most ops keep over 100 dB in fp32. GELU's tanh form may run as the erf form, which keeps 70.
 FP32_FLOOR_DB = 60.0
+_LIST_OPS = "_materialize_cpp_cia_ops"
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,8 @@ def run(cases: list[Case], results: Path, *, resumes: bool) -> Counter[str]:
     with (
         HostRuntime(backend_named(DEFAULT_BACKEND)) as runtime,
         scratch_dir() as scratch,
+        # torch lists all its ops again for each namespace, which takes most of a small export.
+        mock.patch.object(export_utils, _LIST_OPS, cache(getattr(export_utils, _LIST_OPS))),
         results.open("a" if resumes else "w") as log,
     ):
         for case in (case for case in cases if verdicts.get(case.name) != RIGHT):

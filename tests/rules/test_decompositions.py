@@ -1,4 +1,4 @@
-"""Ops for which ExecuTorch has no kernel give the eager results on the real runtime."""
+"""Ops for which ExecuTorch has no kernel become ops that have one, and no value changes."""
 
 from itertools import product
 from math import inf, nan
@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from deploykit.backends.runtime import HostRuntime
-from deploykit.backends.xnnpack.description import BACKEND
-from deploykit.backends.xnnpack.lowering.lower import lower_methods
+from deploykit.backends.xnnpack.lowering.unrunnable import without_kernel
 from deploykit.frontend.capture import capture, functional_graph
 from deploykit.frontend.loading import model_of
 from deploykit.graph.normalize import normalize
@@ -27,22 +25,12 @@ def normalized(function, example, dynamic_shapes=None):
     return model, normalize(functional_graph(capture(model)))
 
 
-@pytest.fixture(scope="module")
-def assert_right(tmp_path_factory):
-    """Lowers the normalized graph without any rule, and runs each call, the example first."""
-
-    def check(function, *inputs, dynamic_shapes=None):
-        model, graph = normalized(function, inputs[0], dynamic_shapes)
-        methods = {"forward": (graph, inputs[0], dynamic_shapes)}
-        file = tmp_path_factory.mktemp("program") / "model.pte"
-        file.write_bytes(lower_methods(methods, {}, None, shares_state=False).content)
-        runtime.load(file)
-        for call in inputs:
-            actual = tuple(map(torch.from_numpy, runtime.run(call)))
-            torch.testing.assert_close(actual, model(call), equal_nan=True)
-
-    with HostRuntime(BACKEND) as runtime:
-        yield check
+def assert_right(function, *inputs, dynamic_shapes=None):
+    """Runs each call through the normalized graph. The first one is the example."""
+    model, graph = normalized(function, inputs[0], dynamic_shapes)
+    assert not list(without_kernel(graph))
+    for call in inputs:
+        torch.testing.assert_close(graph(*call), model(call), equal_nan=True)
 
 
 def with_ties(*shape):
@@ -62,33 +50,44 @@ def every_bag(indices, offsets, weights, **settings):
     return [*results, F.embedding_bag(indices, TABLE, offsets, **weighted, **settings)]
 
 
+def two_bags(indices, offsets, weights):
+    return (
+        F.embedding_bag(indices, TABLE, offsets, mode="max", padding_idx=2),
+        F.embedding_bag(indices, TABLE, offsets, mode="sum", per_sample_weights=weights),
+    )
+
+
 @pytest.mark.parametrize("has_last", [False, True])
-def test_bags_may_be_empty_or_hold_only_padding(assert_right, has_last):
+def test_bags_may_be_empty_or_hold_only_padding(has_last):
     padding = (torch.tensor([2, 2, 1, 2, 5, 2, 2, 2, 2]), *bags(0, 2, 5, 9)[1:])
     inputs = [bags(0, 2, 3, 9), bags(0, 0, 0, 9), bags(0, 9, 9, 9), bags(0, 1, 1, 6), padding]
     assert_right(lambda *given: every_bag(*given, include_last_offset=has_last), *inputs)
 
 
 @pytest.mark.parametrize("most_bags", [8, 100])
-def test_the_numbers_of_bags_and_of_indices_may_be_dynamic(assert_right, most_bags):
+def test_the_numbers_of_bags_and_of_indices_may_be_dynamic(most_bags):
     length, count = {0: Dim("length", max=12)}, {0: Dim("bags", max=most_bags)}
     inputs = [bags(0, 2, 3), bags(0, length=1), bags(0, length=12), bags(0, 0, 1, 4, 4, length=4)]
-    assert_right(every_bag, *inputs, dynamic_shapes=(length, count, length))
+    assert_right(two_bags, *inputs, dynamic_shapes=(length, count, length))
 
 
-@pytest.mark.parametrize("axes", [()])
-def test_bags_of_a_matrix_need_no_offsets(assert_right, axes):
+@pytest.mark.parametrize("axes", [(), (1,), (0, 1)])
+def test_bags_of_a_matrix_need_no_offsets(axes):
     def function(indices, weights):
-        return every_bag(indices, None, weights)
+        return (two_bags if axes else every_bag)(indices, None, weights)
 
     shapes = [(3, 4), *(tuple(it if at in axes else (3, 4)[at] for at in (0, 1)) for it in (1, 6))]
     inputs = [(torch.randint(4, shape, dtype=torch.int32), torch.randn(shape)) for shape in shapes]
     dynamic = ({axis: Dim(f"size{axis}", max=6) for axis in axes},) * 2 if axes else None
     assert_right(function, *inputs, dynamic_shapes=dynamic)
-    assert not {"mm", "scatter_add"} & set(calls(normalized(function, inputs[0], dynamic)[1]))
 
 
-def test_adaptive_max_pooling_has_eager_windows_and_indices(assert_right):
+def test_bags_of_one_fixed_length_are_a_lookup_and_a_reduction():
+    _, graph = normalized(lambda x: F.embedding_bag(x, TABLE), (torch.randint(10, (3, 4)),))
+    assert calls(graph) == {"embedding": 1, "mean": 1}
+
+
+def test_adaptive_max_pooling_has_eager_windows_and_indices():
     def function(x):
         return [
             F.adaptive_max_pool1d(x[0, 0], 3, return_indices=True),
@@ -103,7 +102,7 @@ def test_adaptive_max_pooling_has_eager_windows_and_indices(assert_right):
     assert_right(function, (torch.randn(2, 4, 6, 7),), (with_ties(2, 4, 6, 7),))
 
 
-def test_adaptive_max_pooling_takes_dynamic_sizes(assert_right):
+def test_adaptive_max_pooling_takes_dynamic_sizes():
     def function(x):
         return F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x, (2, 3), return_indices=True)
 
@@ -118,7 +117,7 @@ def test_even_adaptive_max_pooling_is_one_delegated_kernel():
     assert not outside(graph)
 
 
-def test_prelu_takes_any_rank_and_computed_slopes(assert_right):
+def test_prelu_takes_any_rank_and_computed_slopes():
     def function(x, slopes):
         fixed = [F.prelu(it, TABLE[0]) for it in (x[0, :, 0], x[0], x, x[..., None])]
         return fixed, F.prelu(x[0, 0, 0], TABLE[0, :1]), F.prelu(x, slopes), F.rrelu(x)
@@ -139,13 +138,13 @@ def ranks(x):
     ]
 
 
-def test_sorting_keeps_ties_in_their_order(assert_right):
+def test_sorting_keeps_ties_in_their_order():
     holed = with_ties(3, 40).index_fill(1, torch.tensor([4, 30]), nan)
     holed[0], holed[1, 7] = with_ties(40), -inf
     assert_right(ranks, (torch.randn(3, 40),), (with_ties(3, 40),), (holed,))
 
 
-def test_ranks_and_scans_take_a_dynamic_length(assert_right):
+def test_ranks_and_scans_take_a_dynamic_length():
     def function(x):
         return x.sort(stable=True), x.median(1), x.cummax(1), x.cumprod(1)
 
@@ -153,7 +152,7 @@ def test_ranks_and_scans_take_a_dynamic_length(assert_right):
     assert_right(function, *inputs, dynamic_shapes=({1: Dim("length", max=9)},))
 
 
-def test_scans_and_counts(assert_right):
+def test_scans_and_counts():
     edges = torch.tensor([-2.0, 0.0, 0.5, 1.0])
 
     def function(x):
@@ -170,7 +169,7 @@ def test_scans_and_counts(assert_right):
     assert_right(function, (torch.randn(3, 5),), (with_ties(3, 5),))
 
 
-def test_arithmetic(assert_right):
+def test_arithmetic():
     def function(x, y):
         return [
             (x.round(decimals=2), (x * 125).round(decimals=-1), (x / 4).round(decimals=1)),

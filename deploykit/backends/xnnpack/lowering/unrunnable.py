@@ -81,7 +81,7 @@ def _is_decomposed(op: Any) -> bool:
 
 @cache
 def _decompositions() -> set[Any]:
-    return set(torch.export.default_decompositions().keys())
+    return {*torch.export.default_decompositions().keys(), aten.linalg_vector_norm.default}
 
 
 def _tensors(node: Node) -> list[Tensor]:
