@@ -19,7 +19,7 @@ from torch.fx.proxy import TracerBase
 from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
 from deploykit.frontend.structure import Tensors
-from deploykit.frontend.tracing.bags import bags_by_rows
+from deploykit.frontend.tracing.bags import traceable_bags
 from deploykit.frontend.tracing.encoders import encoders_as_in_eager
 from deploykit.frontend.tracing.failures import (
     depends_on_values,
@@ -117,7 +117,7 @@ def trace(
     envs: list[EnumeratingShapeEnv] | None = None,
 ) -> ExportedProgram:
     """`envs` receives the environment of the sizes, which knows what the trace has assumed."""
-    with encoders_as_in_eager(), packing_as_masks(module), bags_by_rows(), _noting_helpers():
+    with encoders_as_in_eager(), packing_as_masks(module), traceable_bags(), _noting_helpers():
         export = partial(stock_trace, module, example, shapes)
         return with_enumerated_sizes(export, [] if envs is None else envs)
 

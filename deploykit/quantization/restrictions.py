@@ -11,7 +11,7 @@ from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.data.noise import noise_like
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name, origin
+from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name, origin, variable_inputs
 from deploykit.graph.running import CallWithState, run_watched
 from deploykit.verification.calls import Schedule
 
@@ -51,10 +51,9 @@ def find_restrictions(
     graph, found = module.graph, defaultdict[Node, list[Restriction]](list)
     buffers = graph.find_nodes(op="get_attr")
     after_state = _downstream(graph, (it for it in buffers if it.target in schedule.moving_state))
-    bags = (it for it in graph.nodes if (place := origin(it)) and place.op == "embedding_bag")
     groups: dict[Restriction, Iterable[Node]] = {
         _AFTER_MOVING_STATE: after_state,
-        _AFTER_BAG: _downstream(graph, bags),
+        _AFTER_BAG: _downstream(graph, filter(_delimits_a_bag, graph.nodes)),
         _UPDATE: _updates(graph, schedule.moving_state, after_state),
     }
     if not (schedule.held_out or formats.named):
@@ -73,6 +72,13 @@ def _downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def _delimits_a_bag(node: Node) -> bool:
+    """Whether an embedding bag computes with its offsets or indices here, as its length varies."""
+    place, reads_integers = origin(node), not all(map(is_float, variable_inputs(node)))
+    only_looks_up = op_name(node) in ("reshape", "to", "embedding")
+    return bool(place and place.op == "embedding_bag") and reads_integers and not only_looks_up
 
 
 def _updates(graph: Graph, state: Collection[str], downstream: Collection[Node]) -> set[Node]:

@@ -21,7 +21,7 @@ def bags(length, *offsets):
 
 
 def test_a_bag_has_an_int8_table_and_holds_for_lengths_that_calibration_lacks(tmp_path):
-    bag, head = nn.EmbeddingBag(ROWS, WIDTH), nn.Linear(WIDTH, 128)
+    bag, head = nn.EmbeddingBag(ROWS, WIDTH, max_norm=7.0), nn.Linear(WIDTH, 128)
     model = Function(lambda indices, offsets: head(bag(indices, offsets)), bag, head)
     data = [bags(48, 0, 16, 32) for _ in range(8)]
     dynamic = ({0: Dim("length", min=32, max=64)}, {0: Dim("bags", max=4)})

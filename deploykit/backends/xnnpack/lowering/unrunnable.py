@@ -81,6 +81,7 @@ def _is_decomposed(op: Any) -> bool:
 
 @cache
 def _decompositions() -> set[Any]:
+    """ExecuTorch adds the vector norm to torch's own table."""
     return {*torch.export.default_decompositions().keys(), aten.linalg_vector_norm.default}
 
 
