@@ -31,11 +31,15 @@ from deploykit.formats.program import Program
 from deploykit.frontend.capture import Capture, functional_graph
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.bounded import bounded
+from deploykit.graph.counted.limits import Limits
+from deploykit.graph.counted.sizes import note_typical_sizes
 from deploykit.graph.decompositions.table import keep_whole
 from deploykit.graph.normalize import normalize
 from deploykit.graph.quantized import with_own_quantization
 from deploykit.verification.judge import Judge
 from deploykit.verification.judgement import Judgement
+from deploykit.verification.no_rows import require_needless
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,10 +116,29 @@ class Implementation(ABC):
     @cached_property
     def graph(self) -> GraphModule:
         """The captured model in the few ops that rules and planners know."""
+        return self.graph_within(Limits())
+
+    def graph_within(self, limits: Limits) -> GraphModule:
+        """The same, with other limits on the rows that it compares in pairs."""
+        if limits not in self._bounded:
+            graph = bounded(self._normalized, limits)
+            if not self._bounded:
+                require_needless(self.captured.shortcuts, self.captured.model, graph)
+            self._bounded[limits] = graph
+        return self._bounded[limits]
+
+    @cached_property
+    def _bounded(self) -> dict[Limits, GraphModule]:
+        return {}
+
+    @cached_property
+    def _normalized(self) -> GraphModule:
         module = functional_graph(self.captured)
         if self.runs_any_op:
             keep_whole(module.graph)
-        return with_own_quantization(normalize(module), self.captured.model.quantized_weights)
+        graph = with_own_quantization(normalize(module), self.captured.model.quantized_weights)
+        note_typical_sizes(graph, self.captured.model.signature.example)
+        return graph
 
     def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
         """The nodes that no plan can run, as far as the backend knows without lowering."""

@@ -9,10 +9,9 @@ from deploykit.formats.artifact import Artifact
 from deploykit.formats.case import WORKLOAD, require_method
 from deploykit.formats.manifest import MethodManifest
 from deploykit.formats.workload import CallArrays, Workload
-from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import combined_digest
-from deploykit.support.selections import aligned
+from deploykit.support.selections import compared_db
 from deploykit.support.tensors import Array
 
 
@@ -90,13 +89,8 @@ class Part:
         return min(found) if self.has_outputs else None
 
     def _sqnr_db(self, number: int, outputs: Sequence[Array]) -> float:
-        references, actual = self.arrays[number].outputs, list(outputs)
-        if len(actual) == len(references):
-            for each in self.artifact.manifest.method(self.calls[number].method).selections:
-                actual[each.output] = aligned(
-                    references[each.output], actual[each.output], each.axis
-                )
-        return worst_sqnr_db(references, actual)
+        method = self.artifact.manifest.method(self.calls[number].method)
+        return compared_db(self.arrays[number].outputs, outputs, method.selections, method.counted)
 
     def _bare_job(self) -> Job:
         manifest = self.artifact.manifest

@@ -81,10 +81,18 @@ class Contents:
     def _eager_calls(self) -> Recording:
         """The first sample's calls. Without drive(), that is one call of each method."""
         if self._recordings is None:
-            judge = self._judges["forward"]
-            return [RecordedCall("forward", judge.calls[0], judge.references[0])]
+            judge, number = self._judges["forward"], self._first_call()
+            return [RecordedCall("forward", judge.calls[number], judge.references[number])]
         calls = self._recordings.steering[0]
         return calls if self._data.methods.whole.drive else calls[: len(self._judges)]
+
+    def _first_call(self) -> int:
+        """Devices get the sample with the most detections, as one without any shows little."""
+        judge = next(iter(self._judges.values()))
+        if self._recordings or self._data.has_state or judge.selections or not judge.counted:
+            return 0
+        samples = judge.references[: judge.schedule.first_extra]
+        return max(range(len(samples)), key=lambda at: samples[at][judge.counted[0].output].size)
 
     def _own_calls(self, eager: Recording, floor_db: float) -> Recording | None:
         """With the program's own tokens, a device shows what the artifact really generates.
@@ -105,7 +113,7 @@ class Contents:
             )
             for name, count in Counter(call.method for call in calls).items()
             for judge, found in [(self._judges[name], self.built.judgements[name])]
-            for number in range(count)
+            for number in range(self._first_call(), self._first_call() + count)
         )
 
     def _method(self, name: str) -> MethodManifest:
@@ -120,6 +128,7 @@ class Contents:
             partitions=declared.partitions,
             sqnr_db=built.judgements[name].sqnr_db if model.output_names else None,
             selections=judge.selections,
+            counted=judge.counted,
             origins=program.origins_by_method.get(name, program.origins),
             **dict(built.summaries.get(name, PlanSummary())),
         )
@@ -128,6 +137,7 @@ class Contents:
         built, recipe, data, backend = self.built, self.recipe, self._data, self.trials.backend
         is_int8 = NumberFormat.INT8 in (built.formats if built.plans else [recipe.precision])
         judge = self._judges[first.name]
+        limits = (planner.max_candidates for planner in self.trials.planners.values())
         return Manifest(
             name=data.methods.name,
             flow=recipe.flow,
@@ -159,6 +169,8 @@ class Contents:
                 unjudged=tuple(filter(None, (each.unjudged for each in built.warnings))),
                 timing_only=is_int8 and not (data.provided or is_already_quantized(self.captures)),
                 selections=first.selections,
+                counted=first.counted,
+                max_candidates=min(filter(None, limits), default=None),
                 problem=built.problem and without_folders(built.problem),
             ),
             **dict(built.summary),

@@ -42,9 +42,13 @@ def open_artifact(artifact: Artifact | Path | str) -> Iterator[Callable[..., lis
             )
         except RuntimeFailureError as error:
             message = f"{opened.program} failed: {error}."
-            raise VerificationError(
-                message, "Check that the inputs are valid for the model."
-            ) from error
+            remedy = "Check that the inputs are valid for the model."
+            if most := opened.manifest.verification.max_candidates:
+                remedy += (
+                    f" If they give more than {most:,} candidates, or a long chain of overlapping "
+                    "boxes, add them to the calibration data and export again."
+                )
+            raise VerificationError(message, remedy) from error
 
     with HostRuntime(opened.backend) as runtime:
         runtime.load(opened.program)

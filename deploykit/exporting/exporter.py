@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +54,7 @@ from deploykit.frontend.model import Model
 from deploykit.frontend.output_kinds import DECLARATION
 from deploykit.frontend.tracing.failures import graphs_to_log
 from deploykit.frontend.user_code import DATA_SEED, seeded
+from deploykit.graph.counted.limits import Limits, fitted
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import (
@@ -404,8 +406,11 @@ class Exporter(ExitStack):
                 Judge(model, data.schedule(name), self._floors),
                 data.typical_call(name),
             )
+            implementation = self._implementation(name)
+            calls = chain(judge.calls, data.inputs_of(name))
+            limits = fitted(implementation.graph_within, calls, Limits())
             planners[name] = MethodPlanner(
-                self.backend.name, self._implementation(name), judge, typical
+                self.backend.name, implementation, judge, typical, limits
             )
         verifier = Verifier(data, {name: each.judge for name, each in planners.items()}, runtime)
         first = self._implementation(self.method_names[0])

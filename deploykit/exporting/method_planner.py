@@ -16,6 +16,7 @@ from deploykit.frontend.capture import capture
 from deploykit.frontend.shapes import with_shapes
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.builder import copy_module
+from deploykit.graph.counted.limits import Limits, max_candidates
 from deploykit.graph.selecting import without_outputs
 from deploykit.rules.rulebook.rewrite import rewrite
 from deploykit.rules.rulebook.rule import Rule, rules_of
@@ -31,10 +32,16 @@ _HARMLESS_DB = 80.0
 
 class MethodPlanner:
     def __init__(
-        self, backend: str, implementation: Implementation, judge: Judge, typical: Tensors | None
+        self,
+        backend: str,
+        implementation: Implementation,
+        judge: Judge,
+        typical: Tensors | None,
+        limits: Limits,
     ) -> None:
         """Rules and plans are costed at the sizes of the `typical` call, or else the example's."""
         self._backend, self._implementation, self.judge = backend, implementation, judge
+        self._limits = limits
         self._example = implementation.captured.model.signature.example
         self.shapes = _shapes(typical or self._example)
         self._traced = cache(self._trace)
@@ -47,7 +54,11 @@ class MethodPlanner:
 
     @property
     def graph(self) -> GraphModule:
-        return self.implementation.graph
+        return self.implementation.graph_within(self._limits)
+
+    @property
+    def max_candidates(self) -> int | None:
+        return max_candidates(self.graph, self._limits)
 
     def trace_at(self, shapes: Shapes) -> None:
         """Takes the sizes of a stored plan in place of those that today's data has."""
@@ -96,7 +107,7 @@ class MethodPlanner:
         if shapes != _shapes(self._example):
             captured = capture(implementation.captured.model, with_shapes(self._example, shapes))
             implementation = replace(implementation, captured=captured)
-        return implementation, *self.judge.for_planning(implementation.graph)
+        return implementation, *self.judge.for_planning(implementation.graph_within(self._limits))
 
     def _rewrite(
         self, shapes: Shapes, rules: Sequence[Rule], formats: AllowedFormats

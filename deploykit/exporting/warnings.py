@@ -43,6 +43,13 @@ def export_warnings(
     yield from map(ExportWarning, samples.range_warnings())
     if not samples.held_out:
         yield _without_data(manifest, is_provided=samples.provided)
+    if empty := next((it for it in manifest.verification.counted if not it.tolerances), None):
+        name = manifest.outputs[empty.output].name
+        yield ExportWarning(
+            f"No row of {name} passed the threshold in any sample that steered the export, so only "
+            "the layers before the threshold were verified. Give samples with something to detect.",
+            f"no sample gave a row of {name}",
+        )
     if "for the example input" in (manifest.cheaper_plan_problem or ""):
         yield ExportWarning(
             "A faster plan failed on the example input. If that is only a placeholder, have "

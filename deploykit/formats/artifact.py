@@ -13,13 +13,12 @@ from deploykit.formats.config.options import ExportOptions
 from deploykit.formats.manifest import Manifest
 from deploykit.formats.recipe import RECIPE, Recipe
 from deploykit.formats.workload import WORKLOAD_FILE, CallArrays, array_name, named_arrays
-from deploykit.support.accuracy import worst_sqnr_db
 from deploykit.support.documents import read_document
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import remove_partials, sha256_of, sibling
 from deploykit.support.outputs import OUTPUT_REMEDY, remove_files, require_output_folder, writing_to
 from deploykit.support.progress import log
-from deploykit.support.selections import aligned
+from deploykit.support.selections import compared_db
 from deploykit.support.tensors import Array, read_arrays, read_input_arrays
 
 MANIFEST = "manifest.json"
@@ -52,12 +51,8 @@ class Artifact:
 
     def sqnr_db(self, outputs: Sequence[Array]) -> float:
         """How close these outputs for the sample inputs are to the eager model's."""
-        references, outputs = self.reference_outputs(), list(outputs)
-        for each in (
-            self.manifest.verification.selections if len(outputs) == len(references) else ()
-        ):
-            outputs[each.output] = aligned(references[each.output], outputs[each.output], each.axis)
-        return worst_sqnr_db(references, outputs)
+        checked = self.manifest.verification
+        return compared_db(self.reference_outputs(), outputs, checked.selections, checked.counted)
 
     def workload_arrays(self) -> list[CallArrays]:
         """The inputs of each call of the manifest's workload, and the eager model's outputs."""

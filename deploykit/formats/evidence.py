@@ -23,6 +23,8 @@ class Evidence(Record):
     bound: float | None = None  # With 95% confidence, the mean KL of new inputs is below this.
     decisions: int = 0
     changed_decisions: int = 0  # None of these was clear, or the plan would have failed.
+    rows: int | None = None  # How many there were, if their number depends on the input.
+    differing_rows: int = 0
     plans_rejected: int = 0  # So many earlier plans missed a floor on these samples.
     arm_loss_db: float = 0.0  # fp16 lost so much more on ARM than on the host, which ran the tests.
 
@@ -31,6 +33,10 @@ class Evidence(Record):
         tests = f"{self.samples} test sample{'s' * (self.samples > 1)}"
         if self.plans_rejected:
             tests += f", which ruled out {self.plans_rejected} earlier plan(s)"
+        if self.rows is not None:
+            same = f"{self.rows - self.differing_rows} of {self.rows} rows as in the eager model"
+            figure = f", at {self.value:.1f} dB ({self.floor:.1f} dB required)," * bool(self.rows)
+            return f"{self.output} has {same}{figure} on {tests}"
         if self.kind is OutputKind.LOGITS:
             same = f"{self.decisions - self.changed_decisions} of {self.decisions}"
             measured = f"a mean KL divergence of {self.value:.2g} (at most {self.floor:g} allowed)"

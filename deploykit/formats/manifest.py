@@ -12,6 +12,7 @@ from deploykit.formats.config.target import Abi
 from deploykit.formats.evidence import Evidence
 from deploykit.formats.program import StepOrigin
 from deploykit.formats.workload import Workload
+from deploykit.support.detections import CountedOutput
 from deploykit.support.documents import Record
 from deploykit.support.selections import Selection
 from deploykit.support.tensors import TensorSpec
@@ -98,6 +99,8 @@ class Verification(Record):
     metrics: dict[str, TaskMetric] = Field(default_factory=dict)
     max_drop: float | None = None
     selections: tuple[Selection, ...] = ()  # The outputs that are compared as sets.
+    counted: tuple[CountedOutput, ...] = ()  # Those whose number of rows depends on the input.
+    max_candidates: int | None = None  # A call in which more rows pass a threshold fails.
     problem: str | None = None  # Only a stock export that is kept for comparison can have one.
     # Why accuracy is still an open question. Each is a clause, such as "evaluate() failed".
     unjudged: tuple[str, ...] = ()
@@ -155,6 +158,7 @@ class MethodManifest(PlanSummary):
     partitions: int = 0
     sqnr_db: float | None = None  # None if it returns nothing.
     selections: tuple[Selection, ...] = ()
+    counted: tuple[CountedOutput, ...] = ()
     origins: tuple[StepOrigin, ...] = ()
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
 from deploykit.frontend.structure import Tensors
 from deploykit.frontend.tracing.bags import traceable_bags
+from deploykit.frontend.tracing.counts import Line, with_counts_answered
 from deploykit.frontend.tracing.encoders import encoders_as_in_eager
 from deploykit.frontend.tracing.failures import (
     depends_on_values,
@@ -56,6 +57,7 @@ class Capture:
     model: Model
     program: ExportedProgram  # As written.
     shapes: InputShapes
+    shortcuts: Mapping[Line, bool]  # The branches for no rows, which the program leaves out.
 
 
 class UntraceableError(BadInputError):
@@ -72,7 +74,8 @@ def capture(model: Model, example: Tensors | None = None) -> Capture:
     example, envs = example or model.signature.example, list[EnumeratingShapeEnv]()
     model.reset()
     try:
-        program = trace(model.module, example, model.dynamic_shapes, envs)
+        export = partial(trace, model.module, example, model.dynamic_shapes, envs)
+        program, shortcuts = with_counts_answered(export)
     except DeploykitError:
         raise
     except Exception as error:
@@ -85,15 +88,15 @@ def capture(model: Model, example: Tensors | None = None) -> Capture:
         raise UntraceableError(model, found) from error
     finally:
         model.reset()
-    captured = _captured(model, program)
+    captured = _captured(model, program, shortcuts)
     if found := list(failing_sizes(model, program, captured.shapes, envs[0])):
         raise UntraceableError(model, found)
     return captured
 
 
-def _captured(model: Model, program: ExportedProgram) -> Capture:
+def _captured(model: Model, program: ExportedProgram, shortcuts: Mapping[Line, bool]) -> Capture:
     shapes = InputShapes.of(model.signature.names, input_values(program), program.range_constraints)
-    return Capture(model, with_origins(program), shapes)
+    return Capture(model, with_origins(program), shapes, shortcuts)
 
 
 def input_values(program: ExportedProgram) -> list[Any]:
@@ -216,7 +219,7 @@ def _refusal_with_draft(model: Model, example: Tensors, found: list[Obstacle]) -
     model.reset()
     with functorch.patch(fake_tensor_propagate_real_tensors=True):
         try:
-            draft = _captured(model, trace(model.module, example, None, envs))
+            draft = _captured(model, trace(model.module, example, None, envs), {})
         except Exception:
             log.debug("The draft ended early", exc_info=True)
     further = (it for env in envs for it in further_branches(env))

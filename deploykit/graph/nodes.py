@@ -20,6 +20,8 @@ STATE = "deploykit_state"  # This meta key marks a buffer that the model writes 
 STATE_PREFIX = "state_"  # The name of such a buffer begins with this.
 FLOAT_ONLY = "deploykit_float_only"  # This meta key marks a statistic, which int8 would distort.
 FP32_ONLY = "deploykit_fp32_only"  # This one marks values that may be too small even for fp16.
+# This attribute of a graph's ShapeEnv has the example's value of each size that depends on data.
+TYPICAL_SIZES = "deploykit_typical_sizes"
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
 GENERIC_SIZE = 10**13
 _ORIGIN = "deploykit_origin"
@@ -109,8 +111,15 @@ def shape(node: Node) -> tuple[int, ...]:
     value = node.meta["val"]
     value = value[0] if isinstance(value, tuple | list) else value
     return tuple(
-        int(size.node.hint or 1) if isinstance(size, torch.SymInt) else size for size in value.shape
+        _typical(size.node) if isinstance(size, torch.SymInt) else size for size in value.shape
     )
+
+
+def _typical(size: Any) -> int:
+    if size.hint is None and (known := getattr(size.shape_env, TYPICAL_SIZES, None)):
+        value = size.expr.xreplace(known)
+        return max(1, int(value)) if isinstance(value, int) or value.is_number else 1
+    return int(size.hint or 1)
 
 
 def dynamic_axes(node: Node) -> list[int]:

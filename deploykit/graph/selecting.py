@@ -8,8 +8,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from deploykit.graph.builder import copy_module
+from deploykit.graph.counted.sizes import counted_axes, counts
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import (
+    FLOAT_ONLY,
+    FP32_ONLY,
     arguments,
     aten,
     first_input,
@@ -19,6 +22,7 @@ from deploykit.graph.nodes import (
     origin,
     shape,
 )
+from deploykit.support.detections import CountedOutput
 from deploykit.support.selections import Selection
 
 _RANKINGS = ("topk", "sort")
@@ -30,6 +34,8 @@ _THRESHOLDS = ("gt", "ge", "lt", "le")
 class Tail:
     selections: tuple[Selection, ...]
     sources: tuple[Node, ...]  # The float tensors that the selecting steps read.
+    counted: tuple[CountedOutput, ...] = ()  # The outputs whose number of rows is selected too.
+    exact: tuple[Node, ...] = ()  # The steps that make those from the last layers' results.
 
 
 def find_tail(module: GraphModule) -> Tail:
@@ -58,12 +64,47 @@ def find_tail(module: GraphModule) -> Tail:
                 if is_float(each) and each in after_layers and each not in rows
             )
     outputs: Any = nodes[-1].args[0]
+    counted = _counted_outputs(module, after_layers)
     selections = tuple(
         Selection(output=index, axis=_axis_of(rows[node], shape(node)))
         for index, node in enumerate(outputs)
-        if node in rows
+        if node in rows and index not in (each.output for each in counted)
     )
-    return Tail(selections, tuple(sources) if selections else ())
+    if not (counted or any(map(counted_axes, rows))):
+        return Tail(selections, tuple(sources) if selections else ())
+    # Scores that are all low say nothing in decibels, and coordinates beside them would drown
+    # them. So a detector is judged by what its last layers return, and all the rest is exact.
+    ends = [outputs[it.output] for it in selections] + [outputs[it.output] for it in counted]
+    exact = _ancestors(ends, after_layers - before_layers)
+    heads = (source for node in exact for source in node.all_input_nodes if source not in exact)
+    fixed = [it for it in heads if is_float(it) and it in after_layers and not counted_axes(it)]
+    return Tail(selections, tuple(dict.fromkeys(fixed)), counted, tuple(exact))
+
+
+def _counted_outputs(
+    module: GraphModule, after_layers: Collection[Node]
+) -> tuple[CountedOutput, ...]:
+    """Finds the outputs with a number of rows that the layers' rounding can change."""
+    uncertain = {symbol for symbol, (node, _) in counts(module).items() if node in after_layers}
+    found, firsts = [], dict[Any, int]()
+    outputs: Any = module.graph.output_node().args[0]
+    for index, node in enumerate(outputs):
+        if len(axes := counted_axes(node)) == 1:
+            size = node.meta["val"].shape[axes[0]].node.expr
+            if not uncertain.isdisjoint(size.free_symbols):
+                first = firsts.setdefault(size, index)
+                found.append(CountedOutput(output=index, axis=axes[0], rows_of=first))
+    return tuple(found)
+
+
+def _ancestors(ends: Sequence[Node], within: Collection[Node]) -> dict[Node, None]:
+    """These nodes and all that they are computed from, as far as that lies `within`."""
+    found, pending = dict[Node, None](), list(ends)
+    while pending:
+        if (node := pending.pop()) in within and node not in found:
+            found[node] = None
+            pending += node.all_input_nodes
+    return found
 
 
 def written_values(module: GraphModule, state: Collection[str]) -> list[Node]:
@@ -73,10 +114,12 @@ def written_values(module: GraphModule, state: Collection[str]) -> list[Node]:
     return [value for value in values if is_tensor(value) and is_float(value)]
 
 
-def with_outputs(module: GraphModule, extra: Sequence[Node]) -> GraphModule:
-    """A copy that also returns these nodes."""
+def with_outputs(module: GraphModule, extra: Sequence[Node], exact: Sequence[Node]) -> GraphModule:
+    """A copy that also returns the `extra` nodes, and keeps the `exact` ones in fp32."""
     result = copy_module(module)
     twins = dict(zip(module.graph.nodes, result.graph.nodes, strict=True))
+    for node in exact:
+        twins[node].meta |= {FLOAT_ONLY: True, FP32_ONLY: True}
     outputs: Any = result.graph.output_node().args[0]
     result.graph.output_node().args = ((*outputs, *(twins[node] for node in extra)),)
     result.recompile()

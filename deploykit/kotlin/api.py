@@ -17,6 +17,7 @@ from deploykit.kotlin.functions import functions_of
 from deploykit.kotlin.library import TEST_LIBRARIES, library_for
 from deploykit.kotlin.samples import sample_calls
 from deploykit.kotlin.threads import app_threads, spread_threads
+from deploykit.support.detections import SHARE_OF_ONE_CALL
 from deploykit.support.errors import BadInputError
 from deploykit.support.files import without_folders
 from deploykit.support.generated import write_generated
@@ -63,7 +64,7 @@ def handoff(
         "package": package, "name": name, "manifest": manifest, "functions": functions,
         "threads": threads, "calls": calls, "assets": assets, "library": library,
         "test_libraries": TEST_LIBRARIES, "stateful": stateful, "caveats": caveats,
-        "digest": hashlib.sha256(program).hexdigest(),
+        "digest": hashlib.sha256(program).hexdigest(), "share_of_one_call": SHARE_OF_ONE_CALL,
     }  # fmt: skip
     contents = {
         class_file: _render("class.kt.jinja", values),

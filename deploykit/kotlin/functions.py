@@ -81,6 +81,7 @@ def functions_of(manifest: Manifest) -> list[Function]:
         outputs=manifest.outputs,
         dynamic_axes=manifest.dynamic_axes or _possible_axes(manifest.inputs),
         selections=manifest.verification.selections,
+        counted=manifest.verification.counted,
     )
     members, functions = Scope((*_MEMBERS, *_OF_COMPANION, *_MEMBERS_OF_JAVA)), []
     for method in manifest.methods or (forward,):

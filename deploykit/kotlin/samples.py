@@ -1,11 +1,14 @@
 """The calls that the instrumented test replays, and the files that hold their tensors."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from deploykit.formats.artifact import Artifact
 from deploykit.formats.workload import CallArrays, array_name
 from deploykit.kotlin.functions import Function
+from deploykit.support.detections import CountedOutput
+from deploykit.support.grouping import group_by
 from deploykit.support.selections import Tolerance, tolerance
 from deploykit.support.tensors import Array
 
@@ -25,6 +28,20 @@ class SampleCall:
         """How that output may differ, if the model selects it with topk or the like."""
         axes = {each.output: each.axis for each in self.function.method.selections}
         return tolerance(self.arrays.outputs[index], axes[index]) if index in axes else None
+
+    @property
+    def counted(self) -> list[list[CountedOutput]]:
+        """The outputs whose number of rows may differ, in groups that have the same rows."""
+        return list(group_by(self.function.method.counted, lambda each: each.rows_of).values())
+
+    def layout(self, counted: CountedOutput) -> tuple[int, int]:
+        """How many values a counted output has before its axis of rows, and after it."""
+        reference, spec = (
+            self.arrays.outputs[counted.output],
+            self.function.method.outputs[counted.output],
+        )
+        sizes = reference.shape if reference.size else spec.shape
+        return math.prod(sizes[: counted.axis]), math.prod(sizes[counted.axis + 1 :])
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         for role, arrays in (("input", self.arrays.inputs), ("output", self.arrays.outputs)):

@@ -10,8 +10,17 @@ from torch.fx import Graph, GraphModule, Node
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.data.noise import noise_like
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.sizes import counted_axes
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, aten, is_float, op_name, origin, variable_inputs
+from deploykit.graph.nodes import (
+    FLOAT_ONLY,
+    aten,
+    elements,
+    is_float,
+    op_name,
+    origin,
+    variable_inputs,
+)
 from deploykit.graph.running import CallWithState, run_watched
 from deploykit.verification.calls import Schedule
 
@@ -43,6 +52,11 @@ _FIRST_LAYER = Restriction(_LOSSY, "it reads the model's input, of which no real
 _OF_ANY_SCALE = Restriction(
     frozenset({NumberFormat.FP16}), "it grows with the model's input, whose real scale is unknown"
 )
+_ROUTER = Restriction(
+    _LOSSY, "it decides which layers a row goes to, so any error can be a large one"
+)
+# All layers before a router stay exact if they have at most this share of the multiply-adds.
+_CHEAP_SHARE = 0.1
 
 
 def find_restrictions(
@@ -52,6 +66,7 @@ def find_restrictions(
     buffers = graph.find_nodes(op="get_attr")
     after_state = _downstream(graph, (it for it in buffers if it.target in schedule.moving_state))
     groups: dict[Restriction, Iterable[Node]] = {
+        _ROUTER: _routers(graph),
         _AFTER_MOVING_STATE: after_state,
         _AFTER_BAG: _downstream(graph, filter(_delimits_a_bag, graph.nodes)),
         _UPDATE: _updates(graph, schedule.moving_state, after_state),
@@ -79,6 +94,28 @@ def _delimits_a_bag(node: Node) -> bool:
     place, reads_integers = origin(node), not all(map(is_float, variable_inputs(node)))
     only_looks_up = op_name(node) in ("reshape", "to", "embedding")
     return bool(place and place.op == "embedding_bag") and reads_integers and not only_looks_up
+
+
+def _routers(graph: Graph) -> set[Node]:
+    """Finds what selects the rows for later layers, back to and including the nearest layers."""
+    work = {
+        it: elements(it) * layer.weight[0].numel()
+        for it in graph.nodes
+        if (layer := LinearMap.of(it))
+    }
+    routed = set[Node]()
+    for node in reversed(graph.nodes):
+        if counted_axes(node) and (node in work or not routed.isdisjoint(node.users)):
+            routed.add(node)
+    before = {node for node in routed if op_name(node) == "nonzero"}
+    nearest = set(before)
+    for node in reversed(graph.nodes):
+        if not before.isdisjoint(node.users):
+            before.add(node)
+        if any(user in nearest and user not in work for user in node.users):
+            nearest.add(node)
+    is_cheap = sum(work.get(node, 0) for node in before) <= _CHEAP_SHARE * sum(work.values())
+    return before if is_cheap else nearest
 
 
 def _updates(graph: Graph, state: Collection[str], downstream: Collection[Node]) -> set[Node]:

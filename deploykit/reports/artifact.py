@@ -41,6 +41,8 @@ def _lines(manifest: Manifest) -> Iterator[str]:
     axes = (axis for method in manifest.methods for axis in method.dynamic_axes)
     for axis in dict.fromkeys((*manifest.dynamic_axes, *axes)):
         yield f"dynamic    {axis.name}, from {axis.min} to {axis.max}"
+    if checked.max_candidates:
+        yield f"candidates up to {checked.max_candidates:,}; a call that needs more fails"
     outside = sorted({name.partition("::")[2].partition(".")[0] for name in manifest.operators})
     if backend_named(manifest.backend).delegates:
         listed = _few(outside) or "nothing"

@@ -4,10 +4,13 @@ Any rounding lets near ties change places, so such an output is compared as a se
 in a few places. What it was selected from is judged apart, and in full.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from deploykit.support.accuracy import MAX_SQNR_DB, worst_sqnr_db
+from deploykit.support.detections import CountedOutput, paired
 from deploykit.support.documents import Record
 from deploykit.support.tensors import Array
 
@@ -38,6 +41,22 @@ def tolerance(reference: Array, axis: int | None) -> Tolerance:
     return Tolerance(
         rows, width, round(_TOLERATED_SHARE * rows) * (reference.size // rows // width)
     )
+
+
+def compared_db(
+    references: Sequence[Array],
+    outputs: Sequence[Array],
+    selections: Sequence[Selection],
+    counted: Sequence[CountedOutput],
+) -> float:
+    """The SQNR of one call's worst output, with selected outputs compared as sets."""
+    pairs = paired(references, outputs, counted)
+    if len(outputs) != len(references) or not pairs.is_within_tolerance:
+        return -MAX_SQNR_DB
+    for each in selections:
+        at = each.output
+        pairs.outputs[at] = aligned(references[at], outputs[at], each.axis)
+    return worst_sqnr_db(pairs.references, pairs.outputs)
 
 
 def aligned(reference: Array, actual: Array, axis: int | None) -> Array:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from deploykit.formats.config.options import ExportOptions
@@ -12,7 +12,7 @@ from deploykit.frontend.data.samples import Samples
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
 from deploykit.verification.calls import Calls, Schedule, typical_sample, verifies_on_noise
-from deploykit.verification.streams import DataCall, Stream, eager_stream
+from deploykit.verification.streams import MOST_CALLS, DataCall, Stream, eager_stream
 
 MethodCall = tuple[str, Tensors]
 
@@ -51,6 +51,13 @@ class Data(ABC):
 
     def everything(self) -> Iterator[Tensors]:
         return chain.from_iterable(each.everything() for each in self.samples.values())
+
+    def inputs_of(self, method: str) -> Iterator[Tensors]:
+        """The calls that the data makes of a method, without their results."""
+        if self.methods.named:
+            yield from self.schedule(method).calibration()
+        else:
+            yield from islice(self.samples[method].everything(), MOST_CALLS)
 
     def range_warnings(self) -> Iterator[str]:
         return chain.from_iterable(each.range_warnings() for each in self.samples.values())

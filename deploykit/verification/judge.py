@@ -12,10 +12,12 @@ from deploykit.formats.evidence import OutputKind
 from deploykit.frontend.model import Model
 from deploykit.frontend.output_kinds import DECLARATION
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.limits import guards
 from deploykit.graph.nodes import label
 from deploykit.graph.running import inference, set_state
 from deploykit.graph.selecting import find_tail, with_outputs, written_values
 from deploykit.support.accuracy import is_only_nan, signal_and_noise, to_db
+from deploykit.support.detections import CountedOutput
 from deploykit.support.errors import VerificationError
 from deploykit.support.selections import Selection
 from deploykit.support.tensors import Array, TensorSpec
@@ -43,6 +45,7 @@ class Judge:
             for index, kind in enumerate(self.kinds)
             if kind is OutputKind.DETECTIONS
         )
+        self.counted: tuple[CountedOutput, ...] = ()
         self._powers: dict[int, float] = {}  # The median of each output's mean square.
         self._require_numbers()
         self.parts = self._small_parts()
@@ -60,7 +63,12 @@ class Judge:
         """
         with inference(module):
             outputs = map(_as_forward(module, run), self.calls)
-            return self._judged(outputs, Tally(self, with_margin=True), hasty=hasty)
+            try:
+                return self._judged(outputs, Tally(self, with_margin=True), hasty=hasty)
+            except (IndexError, RuntimeError):
+                if not guards(module):
+                    raise
+                return Judgement.broken("its errors let more candidates pass than it can take")
 
     def of_outputs(self, outputs: Iterable[Sequence[Array]]) -> Judgement:
         """Judges what a written program has returned for each steering call."""
@@ -75,10 +83,12 @@ class Judge:
         tail = find_tail(graph)
         sources = (*tail.sources, *written_values(graph, self.schedule.passed_on))
         by_output = {each.output: each for each in (*self.selections, *tail.selections)}
-        self.selections = tuple(by_output.values())
+        self._pair_rows_of(tail.counted)
+        counted = {each.output for each in tail.counted}
+        self.selections = tuple(each for each in by_output.values() if each.output not in counted)
         if not sources:
             return graph, self
-        graph, planning = with_outputs(graph, sources), copy.copy(self)
+        graph, planning = with_outputs(graph, sources, tail.exact), copy.copy(self)
         with inference(graph):
             results = [_as_forward(graph)(call)[len(self.names) :] for call in self.calls]
         planning.references = [
@@ -88,6 +98,9 @@ class Judge:
         planning.kinds = [*self.kinds, *[OutputKind.SIGNAL] * len(sources)]
         planning.parts, planning._powers = planning._small_parts(), {}
         return graph, planning
+
+    def is_counted(self, output: int) -> bool:
+        return any(each.output == output for each in self.counted)
 
     def output_specs(self) -> list[TensorSpec]:
         """The outputs at the largest shapes that these calls give."""
@@ -109,7 +122,8 @@ class Judge:
 
     def has_slices(self, output: int) -> bool:
         """Whether the parts of this output are checked by themselves too."""
-        return self.floors.checks_slices and self.floors.has_sqnr_floor(self.kinds[output])
+        has_floor = self.floors.has_sqnr_floor(self.kinds[output])
+        return self.floors.checks_slices and has_floor and not self.is_counted(output)
 
     def smallness(self, output: int, power: float) -> str:
         """Says so if an output is far smaller than usual, where an ordinary error drowns it."""
@@ -130,7 +144,7 @@ class Judge:
 
         A device is checked in decibels, and an undecided call has few of those however good it is.
         """
-        floors = [self.floors.min_sqnr_db]
+        floors = [self.floors.min_sqnr_db, *([reached_db - _OWN_SPARE_DB] if self.counted else [])]
         for index, kind in enumerate(self.kinds):
             if not self.floors.has_sqnr_floor(kind):
                 size_db = min(
@@ -149,6 +163,16 @@ class Judge:
             if tally.is_broken or (hasty and tally.has_failed):
                 break
         return tally.judgement()
+
+    def _pair_rows_of(self, outputs: Sequence[CountedOutput]) -> None:
+        floor_db = self.floors.min_sqnr_db
+        self.counted = tuple(
+            each.with_tolerances([call[each.output] for call in self.references], floor_db)
+            for each in outputs
+        )
+        for each in outputs:
+            self.kinds[each.output] = OutputKind.DETECTIONS
+        self.parts = [part for part in self.parts if not self.is_counted(part.output)]
 
     def _small_parts(self) -> list[Part]:
         by_output = enumerate(zip(*self.references[: self.schedule.distinct], strict=True))

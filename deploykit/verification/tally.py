@@ -10,6 +10,7 @@ import numpy as np
 
 from deploykit.formats.evidence import Evidence, OutputKind
 from deploykit.support.accuracy import MAX_SQNR_DB, signal_and_noise, sqnr_db, to_db
+from deploykit.support.detections import TOLERATED_SHARE, forgiven, paired
 from deploykit.support.selections import aligned
 from deploykit.support.tensors import Array
 from deploykit.verification.collapse import MIN_SLICE_SQNR_DB, Collapse, weakest_slices
@@ -42,6 +43,15 @@ class _Score(NamedTuple):
     logits: Divergence | None
 
 
+class _Rows(NamedTuple):
+    """The rows of a group of counted outputs in one call."""
+
+    label: str
+    test_sample: object
+    total: int
+    differing: int
+
+
 class Tally:
     """Judges calls one at a time, so that any number of them fits into memory."""
 
@@ -50,6 +60,7 @@ class Tally:
         self._judge, self._floors, self._with_margin = judge, judge.floors, with_margin
         self._margin_db = LEAST_MARGIN_DB if with_margin else 0.0
         self._scores: list[list[_Score]] = [[] for _ in judge.names]
+        self._rows = defaultdict[int, list[_Rows]](list)  # By the first output that has them.
         self._mismatch: str | None = None
         self._slice = Check(math.inf, "")
         self._collapses: dict[tuple[int, int, int], Collapse] = {}
@@ -77,10 +88,15 @@ class Tally:
         outputs: Sequence[Array],
         test_sample: object = None,
     ) -> None:
+        references, outputs, counts = paired(references, outputs, self._judge.counted)
         self._mismatch = self._mismatch or self._mismatch_in(label, references, outputs)
         if self._mismatch:
             return
         outputs, headrooms = self._as_sets(number, references, list(outputs)), [MAX_SQNR_DB]
+        for first, (rows, differing) in counts.items():
+            self._rows[first].append(_Rows(label, test_sample, rows, differing))
+            headrooms.append(_spare_db(forgiven(rows), differing))
+            self.has_failed |= headrooms[-1] < 0
         for index, (expected, actual) in enumerate(zip(references, outputs, strict=True)):
             kind, reached = self._judge.kinds[index], sqnr_db(expected, actual)
             signal, noise = (float(each.sum()) for each in signal_and_noise(expected, actual))
@@ -93,7 +109,7 @@ class Tally:
                 headrooms.append(float(to_db(self._floors.max_kl, logits.kl)))
                 total = sum(each.logits.kl for each in scores if each.logits)
                 self.has_failed |= total > self._floors.max_kl * len(self._judge.calls)
-            if not logits or self._floors.sqnr_is_given:
+            if (not logits or self._floors.sqnr_is_given) and not self._judge.is_counted(index):
                 sliced = self._add_slices(index, label, expected, actual)
                 headrooms.append(min(sliced, decibels - self._floors.min_sqnr_db - self._margin_db))
                 self.has_failed |= headrooms[-1] < 0
@@ -125,9 +141,8 @@ class Tally:
 
     def evidence(self, prefix: str) -> Iterator[Evidence]:
         """How each output fared on the test samples alone. `prefix` goes before its name."""
-        for name, kind, scores in zip(
-            self._judge.names, self._judge.kinds, self._scores, strict=True
-        ):
+        for index, scores in enumerate(self._scores):
+            name, kind = self._judge.names[index], self._judge.kinds[index]
             by_sample = defaultdict[object, list[_Score]](list)
             for score in scores:
                 by_sample[score.test_sample].append(score)
@@ -153,10 +168,18 @@ class Tally:
                     "decisions": sum(each.decisions for each in found),
                     "changed_decisions": sum(each.changed for each in found),
                 }
+            if counted := next((it for it in self._judge.counted if it.output == index), None):
+                calls = [it for it in self._rows[counted.rows_of] if it.test_sample is not None]
+                figures["value"] = _pooled_db(tests)
+                figures["rows"] = sum(each.total for each in calls)
+                figures["differing_rows"] = sum(each.differing for each in calls)
             yield Evidence(output=prefix + name, kind=kind, samples=len(by_sample), **figures)
 
     def _checks(self, index: int, scores: Sequence[_Score]) -> Iterator[Check]:
         name, kind = self._judge.names[index], self._judge.kinds[index]
+        if self._judge.is_counted(index):
+            yield from self._checks_of_rows(name, scores, self._rows.get(index, ()))
+            return
         if kind is OutputKind.LOGITS:
             yield from self._checks_of_logits(name, scores)
             if not self._floors.sqnr_is_given:
@@ -174,6 +197,22 @@ class Tally:
                 finding = f"{what} is at {worst.decibels:.1f} dB"
                 yield Check(worst.decibels - required, finding, required, remark=remark)
 
+    def _checks_of_rows(
+        self, name: str, scores: Sequence[_Score], calls: Sequence[_Rows]
+    ) -> Iterator[Check]:
+        """One call has too few rows for a figure in decibels, so all calls are pooled."""
+        pooled, required = _pooled_db(scores), self._floors.min_sqnr_db + self._margin_db
+        yield Check(pooled - required, f"{name} is at {pooled:.1f} dB over all calls", required)
+        rows, differing = sum(it.total for it in calls), sum(it.differing for it in calls)
+        # One row may always differ, or a detector that finds few things could not be rounded.
+        spare_db = _spare_db(
+            max(1, TOLERATED_SHARE * rows / 10 ** (self._margin_db / 20)), differing
+        )
+        yield Check(spare_db, f"{differing} of the {rows} rows of {name} differ over all calls")
+        for call in calls:
+            finding = f"{call.differing} of the {call.total} rows of {name} differ {call.label}"
+            yield Check(_spare_db(forgiven(call.total), call.differing), finding)
+
     def _checks_of_logits(self, name: str, scores: Sequence[_Score]) -> Iterator[Check]:
         found = [(score.logits, score.label) for score in scores if score.logits]
         values = [logits.kl for logits, _ in found]
@@ -188,8 +227,7 @@ class Tally:
             yield Check(
                 float(to_db(self._floors.max_kl, mean)), finding, allowed_kl=self._floors.max_kl
             )
-        signal, noise = np.sum([(score.signal, score.noise) for score in scores], 0)
-        pooled, required = float(to_db(signal, noise)), self._floors.pooled_logits_db
+        pooled, required = _pooled_db(scores), self._floors.pooled_logits_db
         required += self._margin_db
         yield Check(pooled - required, f"{name} is at {pooled:.1f} dB over all calls", required)
         lead, label = max((logits.largest_lost_lead, label) for logits, label in found)
@@ -243,3 +281,12 @@ class Tally:
             place = f"the small part {part} of {self._judge.names[part.output]}"
             finding = f"{place} is at {reached:.1f} dB"
             yield Check(reached - required, finding, required, remark=_UNLESS_UNCHECKED)
+
+
+def _pooled_db(scores: Sequence[_Score]) -> float:
+    return float(to_db(*np.sum([(score.signal, score.noise) for score in scores], 0)))
+
+
+def _spare_db(allowed: float, differing: int) -> float:
+    """The number of rows that cross a threshold grows like the amplitude of the errors."""
+    return float(to_db(allowed**2, differing**2))

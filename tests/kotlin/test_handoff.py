@@ -66,6 +66,7 @@ def app(mixed, tiny, tmp_path_factory):
         "Mixed": hostile,
         "Stream": exported("running_mean_stream"),
         "Detector": exported("detector_topk_rows"),
+        "Boxes": exported("detector_with_nms"),
         "Codec": whole_artifact("codec"),
         "Chat": whole_artifact("language_model"),
         "Old": EARLIER,
@@ -129,8 +130,9 @@ def run_junit(app, *classes):
 
 
 def test_every_generated_test_passes_and_misuse_is_explained(app):
-    printed = run_junit(app, "Mixed", "Stream", "Detector", "Codec", "Chat", "Old", "Misuse")
-    assert "OK (8 tests)" in printed, printed
+    names = ("Mixed", "Stream", "Detector", "Boxes", "Codec", "Chat", "Old", "Misuse")
+    printed = run_junit(app, *names)
+    assert "OK (9 tests)" in printed, printed
     assert "fun reset()" in (app / "src/main/java/com/example/Stream.kt").read_text()
 
 
@@ -147,10 +149,11 @@ def test_two_threads_can_call_one_instance(app):
 
 def test_the_generated_tests_fail_on_other_results(app, tmp_path):
     copy = shutil.copytree(app, tmp_path / "app")
-    for name in ("Mixed", "Detector", "Old"):
+    for name in ("Mixed", "Detector", "Boxes", "Old"):
         path = copy / f"src/androidTest/assets/deploykit/com.example.{name}/call0.output0.bin"
         (np.fromfile(path, "<f4") * np.float32(1.2)).tofile(path)
-    printed = run_junit(copy, "Mixed", "Detector", "Old")
+    printed = run_junit(copy, "Mixed", "Detector", "Boxes", "Old")
+    assert "rows of boxes of call 1 differ" in printed, printed
     assert printed.count("under the floor of 25.0") == 3, printed
 
 

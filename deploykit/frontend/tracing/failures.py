@@ -29,8 +29,9 @@ _NUMBER = (
 )
 _SIZE = (
     "The model needs to know a size that depends on a tensor's values",
-    "Keep the size fixed, with topk or a mask in place of a selection, or move that step into "
-    "the app.",
+    "For the best rows, write topk(min(k, len(x))), and for a loop that suppresses boxes, "
+    "torchvision.ops.nms(). Otherwise use a mask in place of the selection, or move that step "
+    "into the app.",
 )
 _NUMPY = (
     "The model passes a tensor to NumPy",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from torch.fx import Graph, Node
 
+from deploykit.graph.counted.sizes import may_be_empty
 from deploykit.graph.nodes import (
     arguments,
     dynamic_axes,
@@ -52,7 +53,7 @@ def is_delegated(node: Node) -> bool:
     operands = (node, *node.all_input_nodes)
     if not all(is_float(tensor) and rank(tensor) <= MAX_RANK for tensor in operands):
         return False
-    return _CONSTRAINTS.get(name, lambda _: True)(node)
+    return not any(map(may_be_empty, operands)) and _CONSTRAINTS.get(name, lambda _: True)(node)
 
 
 def is_channels_last(node: Node, known: dict[Node, bool] | None = None) -> bool:

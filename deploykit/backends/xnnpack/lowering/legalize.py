@@ -1,15 +1,20 @@
 """Steers around the ops that ExecuTorch lowers to XNNPACK wrongly. Runs on every export."""
 
 import math
+import operator
+from functools import partial, reduce
 
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.xnnpack.kernels.support import is_channels_last, is_delegated
 from deploykit.backends.xnnpack.kernels.units import MAX_FUSED_NODES, find_units
 from deploykit.graph.builder import Builder, replace, tidied
+from deploykit.graph.counted.sizes import counted_axes, may_be_empty
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import arguments, aten, dynamic_axes, first_input, is_op, rank, shape
 from deploykit.graph.relayout import as_image, as_sequence, is_elementwise
+
+_WITH_INDICES = {aten.amax.default: aten.max.dim, aten.amin.default: aten.min.dim}
 
 
 def legalize(module: GraphModule, *, exact_gelu: bool) -> GraphModule:
@@ -28,6 +33,10 @@ def legalize(module: GraphModule, *, exact_gelu: bool) -> GraphModule:
                 replace(node, _tanh_gelu(node))
             else:  # Only ExecuTorch 1.6 has a node for the tanh form, so every release gets erf.
                 node.args, node.kwargs = node.args[:1], {}
+        elif is_op(node, aten.cat.default) and may_be_empty(node):
+            _restore_empty_shape(node)
+        elif is_op(node, *_WITH_INDICES) and may_be_empty(first_input(node)):
+            replace(node, _extreme_with_indices(node))
         elif is_op(node, aten.silu.default):
             # Lowering would split it into these two delegated ops, and the planner has to know.
             build, x = Builder(node), first_input(node)
@@ -67,6 +76,25 @@ def _softmax_channels_first(node: Node) -> Node:
     sizes = [-1 if axis in dynamic else size for axis, size in enumerate(shape(node))]
     rows = build.reshape(first_input(node), [1, *sizes])
     return build.reshape(build(aten._softmax.default, rows, -1, False), sizes)
+
+
+def _restore_empty_shape(node: Node) -> None:
+    """The kernel of cat skips empty tensors, and so loses the width of a result without rows."""
+    build, axis = Builder(node.next), arguments(node)["dim"]
+    if set(counted_axes(node)) - {axis}:
+        parts = [build.sizes(part) for part in arguments(node)["tensors"]]
+        length = reduce(partial(build, operator.add), (sizes[axis] for sizes in parts))
+        length = length if axis in dynamic_axes(node) else shape(node)[axis]
+        restored = build.view(node, [*parts[0][:axis], length, *parts[0][axis + 1 :]])
+        node.replace_all_uses_with(restored, lambda user: user is not restored)
+
+
+def _extreme_with_indices(node: Node) -> Node:
+    """The kernels of amax and amin abort on a tensor without rows. Those of max and min do not."""
+    build, x, (_, axes, keepdim) = Builder(node), first_input(node), arguments(node).values()
+    for axis in sorted((it % rank(x) for it in axes or range(rank(x))), reverse=True):
+        x = build(operator.getitem, build(_WITH_INDICES[node.target], x, axis, keepdim), 0)
+    return x
 
 
 def _tanh_gelu(node: Node) -> Node:

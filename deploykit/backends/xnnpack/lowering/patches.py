@@ -17,12 +17,13 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes import ConvertToUpsampleBilinear2d
 from executorch.backends.xnnpack.partition.config import xnnpack_config
 from executorch.backends.xnnpack.partition.graphs import sdpa
+from executorch.exir import tensor as tensor_specs
 from executorch.exir.pass_base import ExportPass
-from executorch.exir.passes import reinplace
+from executorch.exir.passes import reinplace, replace_view_copy_with_view_pass
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 
@@ -52,6 +53,13 @@ def patched() -> Iterator[None]:
 def _may_be_empty(value: torch.Tensor) -> bool:
     """The stock test refuses every size that is read from a tensor, even a bounded one."""
     return not all(statically_known_true(size > 0) for size in value.shape)
+
+
+def _row_major_if_counted(dim_order: Any) -> Any:
+    """Kernels write rows in order, whatever torch would do, as for the result of nonzero."""
+    return lambda strides: (
+        tuple(range(len(strides))) if free_unbacked_symbols(strides) else dim_order(strides)
+    )
 
 
 def _naming_weights_by_use(preprocess: Any) -> Any:
@@ -218,6 +226,8 @@ _NO_TRACEBACKS = SimpleNamespace(extract=lambda: SimpleNamespace(summary=list))
 _write_back = import_module("executorch.exir.passes.insert_write_back_for_buffers_pass")
 FIXES: tuple[Patch, ...] = (
     (xnnpack_config, "has_free_unbacked_symbols", lambda _: _may_be_empty),
+    (tensor_specs, "dim_order_from_stride", _row_major_if_counted),
+    (replace_view_copy_with_view_pass, "dim_order_from_stride", _row_major_if_counted),
     (xnnpack_preprocess.XnnpackBackend, "preprocess", _naming_weights_by_use),
     (reinplace, "_is_safe_to_reinplace", _in_place_only_with_kernel),
     (_write_back, "_inplace_lineage", _writing_constants),
