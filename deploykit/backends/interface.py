@@ -8,7 +8,8 @@ A backend is a folder here with four modules:
 - implementation.py defines IMPLEMENTATION, a subclass of Implementation.
 
 If its programs can be checked without their model, it also has inspection.py, which defines
-read_kernels(path, target, origins) and imports no torch.
+read_kernels(path, target, origins) and imports no torch. If it knows which ops it cannot run, it
+has missing.py, which defines without_kernel(graph).
 """
 
 import math
@@ -21,6 +22,7 @@ from typing import Any, ClassVar
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.context import Context
+from deploykit.backends.faults import BackendFaultError
 from deploykit.backends.kernel_list import KernelList
 from deploykit.formats.config.options import DEFAULT_EFFORT
 from deploykit.formats.config.target import Target
@@ -140,13 +142,9 @@ class Implementation(ABC):
         note_typical_sizes(graph, self.captured.model.signature.example)
         return graph
 
-    def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
-        """The nodes that no plan can run, as far as the backend knows without lowering."""
-        return ()
-
     def failing_alone(
-        self, graph: GraphModule, call: Tensors, run: Callable[[Program], object], all_types: bool
-    ) -> Iterable[tuple[Node, str]]:
+        self, graph: GraphModule, call: Tensors, run: Callable[[Program, Tensors], object], all_types: bool
+    ) -> Iterable[tuple[Node, BackendFaultError]]:
         """Tries out the ops on unusual types, or all doubtful ones, and says why any fails."""
         return ()
 

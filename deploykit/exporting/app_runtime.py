@@ -57,6 +57,10 @@ class AppRuntime:
         return [ExportWarning(said)]
 
 
+class OlderReleaseError(RuntimeFailureError):
+    """The program needs a kernel that the app's release does not have yet."""
+
+
 class OlderRuntime(HostRuntime):
     """Refuses what the app's release would refuse, and runs on that release if it is at hand."""
 
@@ -67,7 +71,7 @@ class OlderRuntime(HostRuntime):
     def load(self, program: Path) -> None:
         if lacking := self._backend.module("releases").lacking(program, self._version):
             listed = ", ".join(f"{name} (added in {since})" for name, since in lacking.items())
-            raise RuntimeFailureError(f"the app's ExecuTorch {self._version} lacks {listed}")
+            raise OlderReleaseError(f"the app's ExecuTorch {self._version} lacks {listed}")
         super().load(program)
 
 

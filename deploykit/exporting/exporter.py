@@ -120,7 +120,7 @@ class Exporter(ExitStack):
         obstacles = [each for error in errors for each in error.obstacles]
         for traced in (*captures.values(), *(error.draft for error in errors if error.draft)):
             obstacles += obstacles_in_draft(
-                self._new_implementation(traced), self.backend.name, self.options.min_sqnr
+                self.backend, traced, self.options.min_sqnr, self._new_implementation
             )
         raise BadInputError(*worded(self.methods.name, obstacles)) from errors[0]
 

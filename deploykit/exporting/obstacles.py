@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from types import FrameType
 from typing import Any
@@ -13,13 +13,17 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from deploykit.backends.faults import BackendFaultError
 from deploykit.backends.interface import Implementation
+from deploykit.exporting.app_runtime import OlderReleaseError
+from deploykit.formats.backend import Backend
 from deploykit.formats.number_format import AllowedFormats
-from deploykit.formats.program import Program
 from deploykit.formats.recipe import Recipe
+from deploykit.frontend.capture import Capture, functional_graph
 from deploykit.frontend.model import Model
 from deploykit.frontend.user_code import is_library_file, seeded
 from deploykit.graph.nodes import arguments, op_name, origin, rank, tensor_inputs
+from deploykit.graph.normalize import normalize
 from deploykit.rules.rulebook.rewrite import rewrite
 from deploykit.rules.rulebook.rule import rules_of
 from deploykit.support.accuracy import is_only_nan, sqnr_db
@@ -52,22 +56,19 @@ _REMEDIES = {
 
 
 def obstacles_in(
-    implementation: Implementation,
+    backend: Backend,
+    model: Model,
     graph: GraphModule,
     floor_db: float,
-    run: Callable[[Program], object] | None = None,
+    failing: Iterable[tuple[Node, BackendFaultError]] = (),
     *,
-    all_types: bool = False,
+    has_failed: bool = False,
 ) -> list[Obstacle]:
-    """`graph` is the one to be lowered. With `run`, ops of unusual types or of all are tried."""
-    model = implementation.captured.model
-    missing = list(implementation.without_kernel(graph))
+    """`graph` is the one to be lowered, and `failing` has its nodes that do not run even alone."""
     drawing = [node for node in graph.graph.nodes if _draws(node)]
-    found = {node: _without_kernel(node) for node in missing}
-    call = model.signature.example
-    for node, why in implementation.failing_alone(graph, call, run, all_types) if run else ():
-        found[node] = _failing(node, why)
-    found |= {node: _unbounded(node) for node in _unbounded_reads(graph) if all_types}
+    found = {node: _without_kernel(node) for node in backend.without_kernel(graph)}
+    found |= {node: _failing(node, fault) for node, fault in failing}
+    found |= {node: _unbounded(node) for node in _unbounded_reads(graph) if has_failed}
     is_random = _is_random(model, floor_db)
     for node in drawing:
         if is_random or node in found:
@@ -77,24 +78,32 @@ def obstacles_in(
     listed = [*map(found.__getitem__, in_order), *outside_torch]
     if is_random and not (drawing or outside_torch):
         cause = "The model gives other results each time that it gets the same inputs"
-        listed.append(Obstacle(cause, "", f"If it draws random numbers: {_AS_INPUT}"))
+        listed.append(
+            Obstacle(
+                cause,
+                "",
+                "Pass in as an input whatever varies, such as random numbers or the time.",
+            )
+        )
     return listed
 
 
 def obstacles_in_draft(
-    implementation: Implementation, backend: str, floor_db: float
+    backend: Backend, draft: Capture, floor_db: float, load: Callable[[Capture], Implementation]
 ) -> list[Obstacle]:
     """The model is refused already, and nothing that fails on its draft may hide the reason."""
     try:
-        context = implementation.rule_context(AllowedFormats())
-        graph, _ = rewrite(implementation.graph, rules_of(Recipe(), backend), context)
-        return obstacles_in(implementation, graph, floor_db)
+        graph = normalize(functional_graph(draft))
+        if backend.without_kernel(graph):  # Only then are the rules worth loading the backend.
+            context = load(draft).rule_context(AllowedFormats())
+            graph, _ = rewrite(graph, rules_of(Recipe(), backend.name), context)
+        return obstacles_in(backend, draft.model, graph, floor_db)
     except Exception:
         log.debug("The draft cannot be judged", exc_info=True)
         return []
 
 
-def place_of_node(node: Node) -> str:
+def _place(node: Node) -> str:
     place = origin(node)
     if place is None:
         return ""
@@ -115,11 +124,11 @@ def _without_kernel(node: Node) -> Obstacle:
     library, name = getattr(node.target, "namespace", "aten"), op_name(node)
     if library not in ("aten", "prims", "higher_order"):
         cause = f"The stock runtime has no kernel for the custom op {library}::{name}"
-        return Obstacle(cause, place_of_node(node), _MOVE_IT)
+        return Obstacle(cause, _place(node), _MOVE_IT)
     cause = f"ExecuTorch has no kernel for {_written_as(node)}"
     if name == "convolution":
         cause = f"ExecuTorch has no kernel for a {rank(node) - 2}-D convolution"
-    return Obstacle(cause, place_of_node(node), _remedy(node, _MOVE_IT))
+    return Obstacle(cause, _place(node), _remedy(node, _MOVE_IT))
 
 
 def _remedy(node: Node, otherwise: str) -> str:
@@ -127,7 +136,11 @@ def _remedy(node: Node, otherwise: str) -> str:
     return next(known, otherwise)
 
 
-def _failing(node: Node, why: str) -> Obstacle:
+def _failing(node: Node, fault: BackendFaultError) -> Obstacle:
+    if isinstance(fault, OlderReleaseError):
+        remedy = "Upgrade the app's runtime, or write that step with other ops."
+        said = str(fault)
+        return Obstacle(f"{said[0].upper()}{said[1:]}, which the model needs", _place(node), remedy)
     values = tree_leaves([each.meta["val"] for each in (*tensor_inputs(node), node)])
     types = dict.fromkeys(str(it.dtype).removeprefix("torch.") for it in values)
     unusual = [name for name in types if name not in ("float32", "int64")]
@@ -136,9 +149,9 @@ def _failing(node: Node, why: str) -> Obstacle:
         remedy = "Compute that step in float32, or in int64 if it is on integers."
         if any("complex" in name for name in unusual):
             remedy = "Apply it to the real and the imaginary part, or move it into the app."
-        return Obstacle(cause, place_of_node(node), _remedy(node, remedy))
-    cause = f"ExecuTorch fails on {_written_as(node)} {place_of_node(node)}".strip()
-    return Obstacle(f"{cause}: {why}", "", _remedy(node, _MOVE_IT))
+        return Obstacle(cause, _place(node), _remedy(node, remedy))
+    cause = f"ExecuTorch fails on {_written_as(node)} {_place(node)}".strip()
+    return Obstacle(f"{cause}: {fault}", "", _remedy(node, _MOVE_IT))
 
 
 def _unbounded_reads(graph: GraphModule) -> Iterator[Node]:
@@ -155,7 +168,7 @@ def _unbounded(node: Node) -> Obstacle:
     remedy = (
         "Bound it right after item(), with torch._check(n >= 1) and torch._check(n <= largest)."
     )
-    return Obstacle("A size without bounds is read from a tensor", place_of_node(node), remedy)
+    return Obstacle("A size without bounds is read from a tensor", _place(node), remedy)
 
 
 def _draws(node: Node) -> bool:
@@ -169,7 +182,7 @@ def _draws(node: Node) -> bool:
 def _random(node: Node) -> Obstacle:
     written = getattr(origin(node), "op", op_name(node))
     remedy = "Pass training=self.training to it." if "dropout" in written else _AS_INPUT
-    return Obstacle(f"The model draws random numbers with {written}", place_of_node(node), remedy)
+    return Obstacle(f"The model draws random numbers with {written}", _place(node), remedy)
 
 
 def _is_random(model: Model, floor_db: float) -> bool:

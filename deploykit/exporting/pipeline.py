@@ -94,7 +94,7 @@ class Pipeline:
             except BackendFaultError as fault:
                 log.debug("The attempt failed", exc_info=True)
                 if not (problems or isinstance(fault, _WrongProgramError)):
-                    self._require_no_obstacles(recipe, self._formats(recipe), all_types=True)
+                    self._require_no_obstacles(recipe, self._formats(recipe), has_failed=True)
                 problems.append(_describe(fault))
                 wrong = fault.built if isinstance(fault, _WrongProgramError) else wrong
                 budget.trials = max(budget.trials, 2)  # One may be needed to name a size.
@@ -110,17 +110,28 @@ class Pipeline:
         raise wrong_in_fp32(self.trials, problems[-1], wrong)
 
     def _require_no_obstacles(
-        self, recipe: Recipe, formats: AllowedFormats, *, all_types: bool = False
+        self, recipe: Recipe, formats: AllowedFormats, *, has_failed: bool = False
     ) -> None:
-        """An obstacle that only the rules bring is none, as export can do without them."""
+        """Looks more closely once a plan `has_failed` to run.
+
+        An obstacle that only the rules bring is none, as export can do without them.
+        """
 
         def found(planner: MethodPlanner, attempt: Recipe) -> list[Obstacle]:
-            graph, floor_db = planner.rewritten(attempt, formats)[0], self.options.min_sqnr
+            graph, implementation = planner.rewritten(attempt, formats)[0], planner.implementation
+            model, run, floor_db = (
+                implementation.captured.model,
+                self.trials.try_out,
+                self.options.min_sqnr,
+            )
+            failing = implementation.failing_alone(
+                graph, model.signature.example, run, all_types=has_failed
+            )
             return obstacles_in(
-                planner.implementation, graph, floor_db, self.trials.try_out, all_types=all_types
+                self.trials.backend, model, graph, floor_db, failing, has_failed=has_failed
             )
 
-        key, obstacles = (recipe.rewrite, recipe.without_rules, all_types), []
+        key, obstacles = (recipe.rewrite, recipe.without_rules, has_failed), []
         if key in self._unobstructed:
             return
         for planner in self._planners.values():

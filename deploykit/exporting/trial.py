@@ -14,6 +14,7 @@ from deploykit.formats.backend import Backend
 from deploykit.formats.manifest import NOT_ON_ARM
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.program import Program
+from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import multiply_adds
 from deploykit.support.progress import step
 from deploykit.verification.on_arm import ArmVerifier, UnverifiableError
@@ -47,9 +48,9 @@ class Trials:
         file.write_bytes(program.content)
         return file
 
-    def try_out(self, program: Program) -> None:
-        """Runs a program that has no inputs, to see whether the runtime raises an error."""
-        list(self.verifier.run(self.write(program), [("forward", ())]))
+    def try_out(self, program: Program, inputs: Tensors) -> None:
+        """Runs a program to see whether the runtime raises an error."""
+        list(self.verifier.run(self.write(program), [("forward", inputs)]))
 
     def run(
         self,

@@ -95,6 +95,11 @@ class Backend:
             )
         return dict(self.module("inspection").read_kernels(program, target, origins))
 
+    def without_kernel(self, graph: Any) -> list[Any]:
+        """The nodes of a graph that no plan can run, as far as is known without lowering."""
+        is_known = (self.folder / "missing.py").is_file()
+        return list(self.module("missing").without_kernel(graph)) if is_known else []
+
     def engine(self, abi: str) -> Engine:
         if abi not in self.engines:
             raise BadInputError(

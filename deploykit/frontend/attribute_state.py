@@ -42,7 +42,9 @@ class AttributeState:
                 f"No artifact was written: {model} keeps state {place}, and the program would "
                 "have it frozen at its first value.",
                 "Keep it in a tensor of a fixed shape from register_buffer(), or pass it in and "
-                "out as an input and an output.",
+                "out as an input and an output."
+                + " Random numbers from a generator of its own must be an input too."
+                * (not self.changing),
             )
 
 

@@ -10,7 +10,7 @@ from deploykit.backends.faults import BackendFaultError, backend_faults
 from deploykit.backends.interface import Implementation, PlanSpace
 from deploykit.backends.xnnpack.kernels.cost import Cpu
 from deploykit.backends.xnnpack.lowering.lower import lower_methods
-from deploykit.backends.xnnpack.lowering.unrunnable import failing_alone, without_kernel
+from deploykit.backends.xnnpack.lowering.probing import failing_alone
 from deploykit.backends.xnnpack.planning.prequantized import OwnPlans
 from deploykit.backends.xnnpack.planning.space import XnnpackPlans
 from deploykit.backends.xnnpack.planning.variant import Setting
@@ -60,12 +60,9 @@ class Xnnpack(Implementation):
             "`deploykit export` may still succeed, or else names the layer at fault.",
         )
 
-    def without_kernel(self, graph: GraphModule) -> Iterable[Node]:
-        return without_kernel(graph)
-
     def failing_alone(
-        self, graph: GraphModule, call: Tensors, run: Callable[[Program], object], all_types: bool
-    ) -> Iterable[tuple[Node, str]]:
+        self, graph: GraphModule, call: Tensors, run: Callable[[Program, Tensors], object], all_types: bool
+    ) -> Iterable[tuple[Node, BackendFaultError]]:
         return failing_alone(graph, call, run, all_types=all_types)
 
     def rule_context(self, formats: AllowedFormats) -> Context:

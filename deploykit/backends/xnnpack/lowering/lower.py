@@ -35,6 +35,7 @@ def lower_methods(
     runtime: str | None,
     *,
     shares_state: bool,
+    delegates: bool = True,
 ) -> Program:
     """The file stores equal weights once. State of the same name is one tensor, if it is shared.
 
@@ -43,7 +44,7 @@ def lower_methods(
     edge = to_edge_transform_and_lower(
         {name: _traced(*method) for name, method in methods.items()},
         transform_passes=[_RowMajor()],
-        partitioner=[StagedPartitioner(undelegated_ops(runtime))],
+        partitioner=[StagedPartitioner(undelegated_ops(runtime))] if delegates else [],
         constant_methods=dict(constants) or None,
         compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
     )
