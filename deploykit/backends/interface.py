@@ -143,7 +143,11 @@ class Implementation(ABC):
         return graph
 
     def failing_alone(
-        self, graph: GraphModule, call: Tensors, run: Callable[[Program, Tensors], object], all_types: bool
+        self,
+        graph: GraphModule,
+        call: Tensors,
+        run: Callable[[Program, Tensors], object],
+        all_types: bool,
     ) -> Iterable[tuple[Node, BackendFaultError]]:
         """Tries out the ops on unusual types, or all doubtful ones, and says why any fails."""
         return ()

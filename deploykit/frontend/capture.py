@@ -30,7 +30,7 @@ from deploykit.frontend.tracing.failures import (
     obstacles_of,
 )
 from deploykit.frontend.tracing.guards import EnumeratingShapeEnv, with_enumerated_sizes
-from deploykit.frontend.tracing.packing import packing_as_masks
+from deploykit.frontend.tracing.packing import packing_as_padding
 from deploykit.frontend.tracing.sizes import failing_sizes
 from deploykit.frontend.user_code import is_library_file, is_own_bug, model_frames
 from deploykit.graph.nodes import STATE, Origin, aten, op_name, set_origin, state_name
@@ -120,7 +120,7 @@ def trace(
     envs: list[EnumeratingShapeEnv] | None = None,
 ) -> ExportedProgram:
     """`envs` receives the environment of the sizes, which knows what the trace has assumed."""
-    with encoders_as_in_eager(), packing_as_masks(module), traceable_bags(), _noting_helpers():
+    with encoders_as_in_eager(), packing_as_padding(module), traceable_bags(), _noting_helpers():
         export = partial(stock_trace, module, example, shapes)
         return with_enumerated_sizes(export, [] if envs is None else envs)
 

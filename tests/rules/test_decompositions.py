@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from deploykit.backends.xnnpack.lowering.unrunnable import without_kernel
+from deploykit.backends.xnnpack.missing import without_kernel
 from deploykit.frontend.capture import capture, functional_graph
 from deploykit.frontend.loading import model_of
 from deploykit.graph.normalize import normalize

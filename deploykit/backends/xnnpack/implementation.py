@@ -61,7 +61,11 @@ class Xnnpack(Implementation):
         )
 
     def failing_alone(
-        self, graph: GraphModule, call: Tensors, run: Callable[[Program, Tensors], object], all_types: bool
+        self,
+        graph: GraphModule,
+        call: Tensors,
+        run: Callable[[Program, Tensors], object],
+        all_types: bool,
     ) -> Iterable[tuple[Node, BackendFaultError]]:
         return failing_alone(graph, call, run, all_types=all_types)
 

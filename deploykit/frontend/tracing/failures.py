@@ -80,8 +80,9 @@ def obstacles_of(
 
 
 def further_branches(env: EnumeratingShapeEnv) -> list[Obstacle]:
-    """Those of a draft. Its ops also ask about values that they could do without."""
-    return [_on_value(it, env) for it in env.on_values if not it.is_inside_an_op]
+    """Those of a draft. It also asks about sizes, and inside ops, where a trace needs no answer."""
+    found = (_on_value(it, env) for it in env.on_values if not it.is_inside_an_op)
+    return [it for it in found if it.cause != _SIZE[0]]
 
 
 def _on_value(assumed: Assumption, env: EnumeratingShapeEnv | None) -> Obstacle:

@@ -1,4 +1,4 @@
-"""Traces packed sequences as padded ones with a mask, since a packing's sizes depend on values."""
+"""Traces packed sequences as padded ones, since a packing's sizes depend on values."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from torch.nn.utils import rnn
 State = tuple[Tensor, ...]  # The hidden state, and for an LSTM also the cell state.
 
 
-class _Masked(rnn.PackedSequence):
+class _Padded(rnn.PackedSequence):
     """Stands in for a PackedSequence, without the fields that depend on the lengths."""
 
-    steps: Tensor  # Time comes first, and the padding is zero.
+    steps: Tensor  # Time comes first. The padding may hold anything.
     lengths: Tensor
 
     def __new__(cls, steps: Tensor, lengths: Tensor) -> Self:
@@ -30,13 +30,12 @@ class _Masked(rnn.PackedSequence):
             raise RuntimeError(f"a PackedSequence cannot be traced through its {name}")
         return super().__getattribute__(name)
 
-    def remaining(self) -> Tensor:
-        """How many steps each sequence has left at each step, in a shape that broadcasts."""
-        return (self.lengths - torch.arange(self.steps.shape[0]).unsqueeze(1)).unsqueeze(2)
+    def times(self) -> Tensor:
+        return torch.arange(self.steps.shape[0]).unsqueeze(1)
 
 
 @contextmanager
-def packing_as_masks(module: nn.Module) -> Iterator[None]:
+def packing_as_padding(module: nn.Module) -> Iterator[None]:
     """Replaces torch's two functions under every name by which they were imported."""
     stand_ins = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _pad}
     is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
@@ -46,28 +45,25 @@ def packing_as_masks(module: nn.Module) -> Iterator[None]:
                 if id(value) in stand_ins:
                     stack.enter_context(patch.object(holder, name, stand_ins[id(value)]))
         for kind in (nn.LSTM, nn.GRU, nn.RNN):
-            stack.enter_context(patch.object(kind, "forward", _taking_masks(kind.forward)))
+            stack.enter_context(patch.object(kind, "forward", _taking_padded(kind.forward)))
         yield
 
 
 def _pack(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
-) -> _Masked:
+) -> _Padded:
     lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
-    packed = _Masked(input.transpose(0, 1) if batch_first else input, lengths.long())
-    packed.steps = packed.steps.masked_fill(packed.remaining() <= 0, 0)
-    return packed
+    return _Padded(input.transpose(0, 1) if batch_first else input, lengths.long())
 
 
 def _pad(
-    sequence: _Masked,
+    sequence: _Padded,
     batch_first: bool = False,
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    steps = sequence.steps
-    if padding_value:
-        steps = steps.masked_fill(sequence.remaining() <= 0, padding_value)
+    is_padding = (sequence.times() >= sequence.lengths).unsqueeze(2)
+    steps = sequence.steps.masked_fill(is_padding, padding_value)
     if total_length is None:  # The result then ends with the longest sequence.
         longest: Any = sequence.lengths.amax(0).item()
         torch._check(longest >= 1)
@@ -78,49 +74,49 @@ def _pad(
     return steps.transpose(0, 1) if batch_first else steps, sequence.lengths
 
 
-def _taking_masks(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_padded(stock: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
-        return _run(self, input, hx) if isinstance(input, _Masked) else stock(self, input, hx)
+        return _run(self, input, hx) if isinstance(input, _Padded) else stock(self, input, hx)
 
     return forward
 
 
-def _run(layer: nn.RNNBase, packed: _Masked, given: Any) -> tuple[_Masked, Any]:
-    x, remaining, is_lstm = packed.steps, packed.remaining(), layer.mode == "LSTM"
-    inside, last = (test.to(x.dtype) for test in (remaining > 0, remaining == 1))
-    widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + is_lstm]
-    zeros, finals = tuple(x.new_zeros(x.shape[1], width) for width in widths), list[State]()
+def _run(layer: nn.RNNBase, packed: _Padded, given: Any) -> tuple[_Padded, Any]:
+    """Each sequence repeats to fill its padding, and is reversed for the backward direction.
+
+    So no step needs a mask, and calibration sees real values even at steps that its data lacks.
+    """
+    x, last = packed.steps, packed.lengths.unsqueeze(0) - 1
+    forward = packed.times() % packed.lengths
+    orders = {"": forward, "_reverse": last - forward} if layer.bidirectional else {"": forward}
+    parts, finals = (given,) if isinstance(given, Tensor) else given or (), list[State]()
     for depth in range(layer.num_layers):
         outputs = []
-        for direction in ("", "_reverse")[: 1 + layer.bidirectional]:
-            parts = (given,) if isinstance(given, Tensor) else given or ()
+        for direction, order in orders.items():
             start = tuple(part[len(finals)] for part in parts)
-            states = _states(layer, f"l{depth}{direction}", x, start, zeros, inside)
-            finals.append(tuple(it[0] if direction else (it * last).sum(0) for it in states))
-            outputs.append(states[0])
-        x = torch.cat(outputs, 2) * inside
-    final = tuple(map(torch.stack, zip(*finals, strict=True)))
-    return _Masked(x, packed.lengths), final if is_lstm else final[0]
+            states = _states(layer, f"l{depth}{direction}", _at(x, order), start)
+            finals.append(tuple(_at(each, last) for each in states))
+            outputs.append(_at(states[0], order) if direction else states[0])
+        x = torch.cat(outputs, 2)
+    final = tuple(map(torch.cat, zip(*finals, strict=True)))
+    return _Padded(x, packed.lengths), final if layer.mode == "LSTM" else final[0]
 
 
-def _states(
-    layer: nn.RNNBase, name: str, x: Tensor, start: State, zeros: State, inside: Tensor
-) -> State:
-    """Returns the state after each step. Going backward, it waits until its sequence begins."""
-    weights = {
-        kind: getattr(layer, f"{kind}_{name}", None)
-        for kind in ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
-    }
-    inputs, masks = F.linear(x, weights["weight_ih"], weights["bias_ih"]).unbind(), inside.unbind()  # type: ignore[arg-type]
-    is_backward, state, after = name.endswith("reverse"), start or zeros, {}
-    for at in sorted(range(len(inputs)), reverse=is_backward):
-        state = _step(layer.mode, inputs[at], state, weights)
-        if is_backward:
-            state = tuple(it * masks[at] for it in state)
-        if is_backward and start:
-            state = tuple(it + own * (1 - masks[at]) for it, own in zip(state, start, strict=True))
-        after[at] = state
-    return tuple(map(torch.stack, zip(*map(after.get, sorted(after)), strict=True)))
+def _at(steps: Tensor, times: Tensor) -> Tensor:
+    """Takes each sequence's steps at the times in its column. This copies whole rows at once."""
+    rows = times * steps.shape[1] + torch.arange(steps.shape[1])
+    return steps.flatten(0, 1).index_select(0, rows.flatten()).reshape(*times.shape, -1)
+
+
+def _states(layer: nn.RNNBase, name: str, x: Tensor, start: State) -> State:
+    """Returns the state after each step."""
+    kinds = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
+    weights: dict[str, Any] = {kind: getattr(layer, f"{kind}_{name}", None) for kind in kinds}
+    widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + (layer.mode == "LSTM")]
+    states = [start or tuple(x.new_zeros(x.shape[1], width) for width in widths)]
+    for given in F.linear(x, weights["weight_ih"], weights["bias_ih"]).unbind():
+        states.append(_step(layer.mode, given, states[-1], weights))
+    return tuple(map(torch.stack, zip(*states[1:], strict=True)))
 
 
 def _step(mode: str, given: Tensor, state: State, weights: dict[str, Any]) -> State:

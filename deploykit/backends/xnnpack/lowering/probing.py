@@ -26,7 +26,11 @@ _UNUSED_INPUT = (torch.zeros(1),)  # Lowering inserts its constants before the f
 
 
 def failing_alone(
-    module: GraphModule, call: Tensors, run: Callable[[Program, Tensors], object], *, all_types: bool
+    module: GraphModule,
+    call: Tensors,
+    run: Callable[[Program, Tensors], object],
+    *,
+    all_types: bool,
 ) -> Iterator[tuple[Node, BackendFaultError]]:
     """Lowers and runs one op of each kind outside the delegate, and says why any of them fails."""
     missing = set(without_kernel(module))
@@ -41,7 +45,9 @@ def failing_alone(
         try:
             with backend_faults():
                 alone = (_alone(first, *operands[first]), _UNUSED_INPUT, None)
-                program = lower_methods({"forward": alone}, {}, None, shares_state=False, delegates=False)
+                program = lower_methods(
+                    {"forward": alone}, {}, None, shares_state=False, delegates=False
+                )
             run(program, _UNUSED_INPUT)
         except BackendFaultError as fault:
             yield from ((node, fault) for node in (first, *others))
