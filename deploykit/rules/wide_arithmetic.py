@@ -7,7 +7,8 @@ times slower, and no other rule applies to it.
 Example:
     ((frame / 255 - self.mean64) / self.std64).permute(0, 3, 1, 2).float()
 Remedy: `export` converts first, and works in float32. It keeps float64 for running sums, rounding,
-periodic functions and large offsets, and wherever float32 changes the outputs on your samples.
+exponentials, periodic functions, large offsets and differences of products, and wherever float32
+changes the outputs on your samples.
 """
 
 import torch
@@ -32,12 +33,14 @@ from deploykit.rules.rulebook.rule import Context, Match, Phase
 PHASE = Phase.EARLY
 APPROXIMATE = True
 _MOVES = ("reshape", "permute", "flip", "index", "index_select", "slice", "select", "cat", "expand")
-# A small error in the input of one of these stays small in its result.
+_PRODUCTS = ("mul", "pow", "matmul", "mm", "bmm")
+# A small error in the input of one of these stays small in its result. `exp` is not among them, as
+# float64 may be there to keep it from overflowing.
 _STEADY = (
-    *_MOVES, "to", "add", "sub", "mul", "div", "neg", "abs", "relu", "clamp", "hardtanh", "maximum",
-    "minimum", "sqrt", "rsqrt", "reciprocal", "pow", "sigmoid", "tanh", "exp", "log", "mean", "sum",
-    "var", "amax", "amin", "softmax", "matmul", "mm", "bmm", "linear", "convolution", "repeat",
-    "constant_pad_nd", "avg_pool2d", "upsample_bilinear2d", "upsample_bicubic2d",
+    *_MOVES, *_PRODUCTS, "to", "add", "sub", "div", "neg", "abs", "relu", "clamp", "hardtanh",
+    "maximum", "minimum", "sqrt", "rsqrt", "reciprocal", "log", "mean", "sum", "var", "amax",
+    "amin", "linear", "convolution", "repeat", "constant_pad_nd", "avg_pool2d",
+    "upsample_bilinear2d", "upsample_bicubic2d",
 )  # fmt: skip
 _SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)  # float32 holds all of their values.
 # Beside a larger constant, float32 keeps under three decimals of a value near one.
@@ -81,11 +84,24 @@ def _region(cast: Node, kind: torch.dtype) -> list[Node]:
             pending += variable_inputs(node)
         elif kind == torch.float64 and (node.op != "placeholder" or node.meta.get(STATE)):
             return []
-    # An input with more digits than float32 has may differ from another only in the last ones.
-    sources = {source for node in region for source in variable_inputs(node)} - region
-    is_wide = any(_dtype(it) in (torch.float64, torch.int64, torch.int32) for it in sources)
-    cancels = any(op_name(it) in ("add", "sub", "var") and _has_no_constant(it) for it in region)
-    return [] if is_wide and cancels else sorted(region)
+    return [] if _may_cancel(sorted(region)) else sorted(region)
+
+
+def _may_cancel(region: list[Node]) -> bool:
+    """Whether it takes differences of values with more digits than float32 has.
+
+    Those are wide inputs such as timestamps, and products, as in E[x * x] - E[x] ** 2.
+    """
+    sources = {source for node in region for source in variable_inputs(node)} - {*region}
+    wide = {it for it in sources if _dtype(it) in (torch.float64, torch.int64, torch.int32)}
+    for node in region:
+        name, varies = op_name(node), all(constant(it) is None for it in node.args[:2])
+        reads_wide = not wide.isdisjoint(node.all_input_nodes)
+        if reads_wide and (name == "var" or (name == "sub" and varies)):
+            return True
+        if reads_wide or name == "pow" or (name in _PRODUCTS and varies):
+            wide.add(node)
+    return False
 
 
 def _suits_float32(node: Node) -> bool:
@@ -108,10 +124,6 @@ def _in_float32(build: Builder, x: Node) -> Node:
     if (value := constant(x)) is not None:
         return build.constant(value.float())
     return x if _dtype(x) == torch.float32 else build(aten._to_copy.default, x, dtype=torch.float32)
-
-
-def _has_no_constant(node: Node) -> bool:
-    return all(constant(operand) is None for operand in node.args[:2])
 
 
 def _is_index(operand: object, user: Node) -> bool:

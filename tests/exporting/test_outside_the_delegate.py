@@ -52,12 +52,11 @@ def test_constant_indexing_of_every_kind_runs_in_the_delegate(tmp_path):
 
 
 def test_float64_stays_where_digits_cancel_and_the_other_rules_still_apply(tmp_path):
-    def variance(x):
-        wide = x.double() + 3000
-        return ((wide * wide).mean(-1) - wide.mean(-1) ** 2).float().flip(0)
+    def model(x):
+        return ((x.double() / 1000 + 3000) - 3000).float().flip(0)
 
-    module, example = Function(variance), (torch.randn(8, 64),)
+    module, example = Function(model), (torch.randn(2, 640),)
     artifact = export_module(module, example, tmp_path, precision="fp32")
-    assert "wide-arithmetic" not in {each.rule for each in artifact.manifest.rewrites}
+    assert [each.rule for each in artifact.manifest.rewrites] == ["constant-index"]
     assert not artifact.manifest.warnings
-    assert worst_db(artifact, module, [(torch.randn(8, 64),)]) > 100
+    assert worst_db(artifact, module, [(torch.randn(2, 640),)]) > 100

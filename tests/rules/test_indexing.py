@@ -46,7 +46,10 @@ def test_an_image_of_bytes_is_converted_before_it_is_permuted():
 def test_float64_stays_where_it_may_matter():
     def model(x, start, end):
         wide = x.double()
-        results = (wide.cumsum(-1).sin(), wide + 1e9 - 1e9, (wide / 0.1).floor(), end - start)
+        results = (
+            wide.cumsum(-1).sin(), wide + 1e9 - 1e9, (wide / 0.1).floor(), end - start,
+            wide.exp().sum(-1).log(), (wide * wide).mean(-1) - wide.mean(-1) ** 2,
+        )  # fmt: skip
         return [each.float() for each in results]
 
     start = 1.7e9 + torch.rand(4, dtype=torch.float64)
@@ -177,6 +180,12 @@ def test_writing_at_constant_indices():
 
     graph = rewritten("constant-index", Function(model), (2, 6, 16, 24))
     assert outside(graph) <= {"index_select"}
+
+
+def test_a_scatter_into_a_corner_is_left_alone():
+    index, values = torch.tensor([[3, 0]]), torch.ones(1, 2)
+    model = Function(lambda x: x.scatter(1, index, values))
+    rewritten("constant-index", model, (40, 6), fires=False)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])

@@ -129,6 +129,8 @@ def _read(node: Node) -> Scatter | None:
         index, axis = constant(given["index"]), given["dim"] % rank(node)
         if index is None or not index.numel() or tuple(index.shape) != shape(given["src"]):
             return None
+        if list(index.shape) != resized(generic_shape(node), axis, index.shape[axis]):
+            return None  # It writes only to a corner of the tensor.
         line, adds = without_repeats(index), node.target is aten.scatter_add.default
         is_line = line.numel() == line.shape[axis] == index.shape[axis]
         return Scatter(given["self"], given["src"], axis, line.flatten(), adds) if is_line else None
