@@ -25,7 +25,7 @@ from deploykit.exporting.contents import (
 )
 from deploykit.exporting.layers import measure_layers
 from deploykit.exporting.method_planner import MethodPlanner
-from deploykit.exporting.obstacles import obstacles_in_draft
+from deploykit.exporting.obstacles import obstacles_after_rules, obstacles_in_draft
 from deploykit.exporting.pipeline import Pipeline
 from deploykit.exporting.refusals import metric_refusal, recipe_refusal
 from deploykit.exporting.trial import Trials
@@ -214,7 +214,14 @@ class Exporter(ExitStack):
         implementation = self._implementation(method or self.method_names[0])
         with step(f"Checking {implementation.captured.model.name} for {self.target.name}"):
             self.model.reset()
-            return lint(implementation, self.backend, precision)
+            try:
+                return lint(implementation, self.backend, precision)
+            except BadInputError as error:  # The stock flow's own failure names no line.
+                if found := obstacles_after_rules(
+                    self.backend, implementation, self.options.min_sqnr
+                ):
+                    raise BadInputError(*worded(self.methods.name, found)) from error
+                raise
 
     def findings(self, precision: NumberFormat, method: str | None = None) -> tuple[Finding, ...]:
         """What `check` says, from the cache; or nothing if it cannot judge the model."""

@@ -88,6 +88,14 @@ def obstacles_in(
     return listed
 
 
+def obstacles_after_rules(
+    backend: Backend, implementation: Implementation, floor_db: float
+) -> list[Obstacle]:
+    context = implementation.rule_context(AllowedFormats())
+    graph, _ = rewrite(implementation.graph, rules_of(Recipe(), backend.name), context)
+    return obstacles_in(backend, implementation.captured.model, graph, floor_db)
+
+
 def obstacles_in_draft(
     backend: Backend, draft: Capture, floor_db: float, load: Callable[[Capture], Implementation]
 ) -> list[Obstacle]:
@@ -95,8 +103,7 @@ def obstacles_in_draft(
     try:
         graph = normalize(functional_graph(draft))
         if backend.without_kernel(graph):  # Only then are the rules worth loading the backend.
-            context = load(draft).rule_context(AllowedFormats())
-            graph, _ = rewrite(graph, rules_of(Recipe(), backend.name), context)
+            return obstacles_after_rules(backend, load(draft), floor_db)
         return obstacles_in(backend, draft.model, graph, floor_db)
     except Exception:
         log.debug("The draft cannot be judged", exc_info=True)

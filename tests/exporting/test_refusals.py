@@ -78,7 +78,7 @@ def test_a_size_without_bounds_is_named_and_exports_with_them(tmp_path):
         if bounded:
             torch._check(count >= 1)
             torch._check(count <= 4)
-        return x[:count].tanh()
+        return torch.arange(count).float().tanh()
 
     assert_names(refusal(forward, tmp_path), forward, {"item": "is read from a tensor"})
     export_module(Function(lambda x: forward(x, True)), EXAMPLE, tmp_path, precision="fp32")
@@ -115,6 +115,14 @@ def test_a_branch_is_refused_briefly_and_its_graph_needs_verbose(command, tmp_pa
     assert_exits(result, 2, "loud.py:7", "torch.where")
     assert len((result.output + "".join(capfd.readouterr())).splitlines()) < 8
     assert "torch.ops.aten.max" in invoke(*arguments, "--verbose").output
+
+
+def test_check_names_the_line_of_what_the_stock_flow_cannot_lower(tmp_path):
+    loop = (
+        "torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (wave.argmax(), wave))"
+    )
+    with pytest.raises(BadInputError, match=r"while_loop at .*loop.py:7"):
+        deploykit.check(write_model(tmp_path / "loop.py", LOUD.format(f"_, wave = {loop}")))
 
 
 def test_the_remedy_for_a_branch_works(tmp_path):
