@@ -1,4 +1,4 @@
-"""Every patch that deploykit makes to torch and ExecuTorch, and the switch that applies them.
+"""Every patch that lowering makes to torch and ExecuTorch, and the switch that applies them.
 
 The fixes correct what a program does. The shortcuts leave the program as it is, and only save time:
 lowering retraces a graph some thirty times, and most of its passes find nothing to change.
