@@ -98,7 +98,8 @@ def _tensor_state(module: nn.Module, calls: Sequence[Call]) -> list[tuple[nn.Mod
     An attribute that is only written, as weight_norm's and a debugging aid are, is no state.
     """
     read, written, unfit = (set[tuple[nn.Module, str]]() for _ in range(3))
-    places = list(tensor_attributes(module))
+    # An attribute of the class would hide a buffer of the same name.
+    places = [it for it in tensor_attributes(module) if not hasattr(type(it[0]), it[1])]
     for call in calls:
         before = {place: getattr(*place) for place in places if place not in unfit}
         versions = {place: write_count(tensor) for place, tensor in before.items()}

@@ -32,7 +32,7 @@ def error_directions(judge: Judge, collapses: Sequence[tuple[int, Collapse]]) ->
         return torch.add(centred / math.sqrt(2 * rows * floors.max_kl), signs * plain)
 
     def weights(values: Tensor, output: int | None) -> Tensor:
-        found = torch.full_like(values, _weight(_energy(values), floors.min_sqnr_db))
+        found = torch.full_like(values, _weight(_energy(values), judge.floor_db(output)))
         lost = [collapse.index for index, collapse in collapses if index == output]
         for part in lost:
             found[part] += _weight(_energy(values[part]), MIN_SLICE_SQNR_DB) / len(lost)

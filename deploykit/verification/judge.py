@@ -31,6 +31,9 @@ Forward = Callable[[Tensors], Sequence[Array]]
 _NOTABLY_SMALLER = 5  # An output that is this many times smaller than usual explains a failure.
 # One call's error on a device may be twice that of all calls together, or four times its own here.
 _DEVICE_SPARE_DB, _OWN_SPARE_DB = 3.0, 6.0
+# With this many detections, their rows decide. The last layers' results, which are mostly
+# background, then only guard what the samples do not detect, and may be so much less exact.
+_ENOUGH_ROWS, _BACKSTOP_DB = 20, 10.0
 
 
 class Judge:
@@ -46,6 +49,7 @@ class Judge:
             if kind is OutputKind.DETECTIONS
         )
         self.counted: tuple[CountedOutput, ...] = ()
+        self._backstops = range(0)  # The outputs that have a lower floor.
         self._powers: dict[int, float] = {}  # The median of each output's mean square.
         self._require_numbers()
         self.parts = self._small_parts()
@@ -96,11 +100,23 @@ class Judge:
         ]
         planning.names = [*self.names, *(f"the result of {label(node)}" for node in sources)]
         planning.kinds = [*self.kinds, *[OutputKind.SIGNAL] * len(sources)]
+        rows = (
+            len(it.rows(call[it.output]))
+            for it in self.counted[:1]
+            for call in self.references
+            if call[it.output].size
+        )
+        if sum(rows) >= _ENOUGH_ROWS:
+            planning._backstops = range(len(self.names), len(self.names) + len(tail.sources))
         planning.parts, planning._powers = planning._small_parts(), {}
         return graph, planning
 
-    def is_counted(self, output: int) -> bool:
-        return any(each.output == output for each in self.counted)
+    def is_pooled(self, output: int) -> bool:
+        """Whether the floor applies to all calls together, as one call may have only a few rows."""
+        return output in self._backstops or any(each.output == output for each in self.counted)
+
+    def floor_db(self, output: int | None) -> float:
+        return self.floors.min_sqnr_db - _BACKSTOP_DB * (output in self._backstops)
 
     def output_specs(self) -> list[TensorSpec]:
         """The outputs at the largest shapes that these calls give."""
@@ -123,7 +139,7 @@ class Judge:
     def has_slices(self, output: int) -> bool:
         """Whether the parts of this output are checked by themselves too."""
         has_floor = self.floors.has_sqnr_floor(self.kinds[output])
-        return self.floors.checks_slices and has_floor and not self.is_counted(output)
+        return self.floors.checks_slices and has_floor and not self.is_pooled(output)
 
     def smallness(self, output: int, power: float) -> str:
         """Says so if an output is far smaller than usual, where an ordinary error drowns it."""
@@ -172,7 +188,7 @@ class Judge:
         )
         for each in outputs:
             self.kinds[each.output] = OutputKind.DETECTIONS
-        self.parts = [part for part in self.parts if not self.is_counted(part.output)]
+        self.parts = [part for part in self.parts if not self.is_pooled(part.output)]
 
     def _small_parts(self) -> list[Part]:
         by_output = enumerate(zip(*self.references[: self.schedule.distinct], strict=True))

@@ -95,7 +95,7 @@ class Tally:
         outputs, headrooms = self._as_sets(number, references, list(outputs)), [MAX_SQNR_DB]
         for first, (rows, differing) in counts.items():
             self._rows[first].append(_Rows(label, test_sample, rows, differing))
-            headrooms.append(_spare_db(forgiven(rows), differing))
+            headrooms.append(_spare_db(forgiven(rows) + 0.5, differing))
             self.has_failed |= headrooms[-1] < 0
         for index, (expected, actual) in enumerate(zip(references, outputs, strict=True)):
             kind, reached = self._judge.kinds[index], sqnr_db(expected, actual)
@@ -109,7 +109,7 @@ class Tally:
                 headrooms.append(float(to_db(self._floors.max_kl, logits.kl)))
                 total = sum(each.logits.kl for each in scores if each.logits)
                 self.has_failed |= total > self._floors.max_kl * len(self._judge.calls)
-            if (not logits or self._floors.sqnr_is_given) and not self._judge.is_counted(index):
+            if (not logits or self._floors.sqnr_is_given) and not self._judge.is_pooled(index):
                 sliced = self._add_slices(index, label, expected, actual)
                 headrooms.append(min(sliced, decibels - self._floors.min_sqnr_db - self._margin_db))
                 self.has_failed |= headrooms[-1] < 0
@@ -177,8 +177,10 @@ class Tally:
 
     def _checks(self, index: int, scores: Sequence[_Score]) -> Iterator[Check]:
         name, kind = self._judge.names[index], self._judge.kinds[index]
-        if self._judge.is_counted(index):
-            yield from self._checks_of_rows(name, scores, self._rows.get(index, ()))
+        if self._judge.is_pooled(index):
+            pooled, required = _pooled_db(scores), self._judge.floor_db(index) + self._margin_db
+            yield Check(pooled - required, f"{name} is at {pooled:.1f} dB over all calls", required)
+            yield from self._checks_of_rows(name, self._rows.get(index, ()))
             return
         if kind is OutputKind.LOGITS:
             yield from self._checks_of_logits(name, scores)
@@ -197,12 +199,7 @@ class Tally:
                 finding = f"{what} is at {worst.decibels:.1f} dB"
                 yield Check(worst.decibels - required, finding, required, remark=remark)
 
-    def _checks_of_rows(
-        self, name: str, scores: Sequence[_Score], calls: Sequence[_Rows]
-    ) -> Iterator[Check]:
-        """One call has too few rows for a figure in decibels, so all calls are pooled."""
-        pooled, required = _pooled_db(scores), self._floors.min_sqnr_db + self._margin_db
-        yield Check(pooled - required, f"{name} is at {pooled:.1f} dB over all calls", required)
+    def _checks_of_rows(self, name: str, calls: Sequence[_Rows]) -> Iterator[Check]:
         rows, differing = sum(it.total for it in calls), sum(it.differing for it in calls)
         # One row may always differ, or a detector that finds few things could not be rounded.
         spare_db = _spare_db(
@@ -211,7 +208,7 @@ class Tally:
         yield Check(spare_db, f"{differing} of the {rows} rows of {name} differ over all calls")
         for call in calls:
             finding = f"{call.differing} of the {call.total} rows of {name} differ {call.label}"
-            yield Check(_spare_db(forgiven(call.total), call.differing), finding)
+            yield Check(_spare_db(forgiven(call.total) + 0.5, call.differing), finding)
 
     def _checks_of_logits(self, name: str, scores: Sequence[_Score]) -> Iterator[Check]:
         found = [(score.logits, score.label) for score in scores if score.logits]

@@ -7,6 +7,7 @@ from torch import nn
 
 from deploykit import BadInputError, VerificationError, load_target, open_artifact
 from deploykit.backends.xnnpack.implementation import Xnnpack
+from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.capture import capture
 from deploykit.frontend.loading import model_of
 from deploykit.graph.counted import limits
@@ -42,6 +43,7 @@ def test_the_graph_gives_the_eager_rows_for_any_number_of_candidates(name):
     function = getattr(detectors, name)
     graph = captured(function).graph
     assert "nms" not in graph.code
+    assert graph.code.count("nonzero.default") <= 2  # All classes share one size.
     for passing in (0, 1, 2, 20, 60):
         assert_same(function(*scene(passing, seed=passing)), graph(*scene(passing, seed=passing)))
 
@@ -151,6 +153,20 @@ def test_a_device_may_lose_a_box_but_not_many_and_no_labels():
         [boxes * np.nan, scores, labels],
     ):
         assert artifact.sqnr_db(wrong) < floor_db
+
+
+def test_check_reads_a_detector_and_finds_its_layers_quantized():
+    layer = nn.Conv2d(3, 32, 3)
+
+    def detect(image):
+        rows = layer(image)[0].flatten(1).t()
+        rows = rows[rows[:, 4] > 0.5]
+        return rows[rows[:, 4].argsort()[:10]]
+
+    model = model_of("model", Function(detect, layer).eval(), (torch.randn(1, 3, 16, 16),))
+    kernels = Xnnpack(capture(model), load_target()).survey(NumberFormat.INT8).kernels
+    assert [it.precision for it in kernels if it.op == "convolution"] == [NumberFormat.INT8]
+    assert not [it.op for it in kernels if it.library == "missing"]
 
 
 def test_an_export_whose_samples_detect_nothing_says_so(tmp_path):

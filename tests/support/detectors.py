@@ -53,7 +53,9 @@ def by_hand(boxes, scores):
 
 def with_shortcuts(boxes, scores):
     rows = torch.cat([boxes, scores], 1)[scores.amax(1) > 0.5]
-    rows[:, :2] = rows[:, :2] - 1
+    moved = torch.empty_like(rows[:, :4])
+    moved[:, :2], moved[:, 2:] = rows[:, :2] - 1, rows[:, 2:4] + 1
+    rows[:, :4] = moved
     if not rows.shape[0]:
         return torch.zeros(0, 6)
     places, labels = torch.where(rows[:, 4:] > 0.5)

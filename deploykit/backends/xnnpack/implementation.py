@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch.fx import GraphModule, Node
 
@@ -18,6 +19,7 @@ from deploykit.backends.xnnpack.reading.as_written import (
     Partitioning,
     partition_as_written,
     stock_partitioning,
+    with_graph,
 )
 from deploykit.backends.xnnpack.reading.survey import Survey
 from deploykit.backends.xnnpack.reading.surveyor import survey
@@ -25,8 +27,10 @@ from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.formats.config.options import HIGH_EFFORT
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.program import Program
+from deploykit.frontend.capture import Capture
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.sizes import counts
 from deploykit.graph.linear_maps import scattered_zeros
 from deploykit.graph.quantized import is_quantized
 from deploykit.support.errors import BadInputError, summarize
@@ -45,7 +49,7 @@ class Xnnpack(Implementation):
             try:
                 with backend_faults():
                     known = self._partitionings.get(attempt)
-                    partitioning = known or partition_as_written(self.captured, attempt)
+                    partitioning = known or partition_as_written(self._to_survey, attempt)
             except BackendFaultError as fault:
                 log.debug("The stock flow failed", exc_info=True)
                 failure = f"in {attempt}: {summarize(fault.__cause__ or fault)}"
@@ -59,6 +63,11 @@ class Xnnpack(Implementation):
             f"ExecuTorch cannot lower {self.captured.model.name} {failure}",
             "`deploykit export` may still succeed, or else names the layer at fault.",
         )
+
+    @cached_property
+    def _to_survey(self) -> Capture:
+        """The stock flow cannot lower what follows a threshold, so it gets that converted."""
+        return with_graph(self.captured, self.graph) if counts(self.graph) else self.captured
 
     def failing_alone(
         self,

@@ -10,9 +10,17 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from deploykit.graph.builder import Builder, Size, copy_module, replace, tidied
+from deploykit.graph.counted.classes import merge_classes
 from deploykit.graph.counted.limits import CANDIDATES, GUARDS, Limits, require_range
 from deploykit.graph.counted.ranking import greedy_suppression, is_suppression, sorted_by_topk
-from deploykit.graph.counted.sizes import counted_axes, counts, may_be_empty, positions, with_shape
+from deploykit.graph.counted.sizes import (
+    counted_axes,
+    counts,
+    largest,
+    may_be_empty,
+    positions,
+    with_shape,
+)
 from deploykit.graph.nodes import arguments, aten, first_input, is_op, is_tensor, op_name, rank
 from deploykit.graph.normalize import simplify
 
@@ -31,6 +39,7 @@ def bounded(module: GraphModule, limits: Limits) -> GraphModule:
     if not (symbols := counts(module)):
         return module
     module = copy_module(module)
+    merge_classes(module)
     for node in list(module.graph.nodes):
         if is_op(node, aten.index.Tensor, aten.index_put.default):
             _index_by_positions(node)
@@ -40,6 +49,9 @@ def bounded(module: GraphModule, limits: Limits) -> GraphModule:
                 replace(user, results[user.args[1]])
         elif is_op(node, *_EXTREMES) and may_be_empty(first_input(node)):
             _with_neutral_value(node)
+        elif is_op(node, aten.empty_permuted.default):  # It comes from empty_like().
+            dtype = node.meta["val"].dtype
+            replace(node, Builder(node)(aten.full.default, node.args[0], 0, dtype=dtype))
     _keep_own_limits(module)
     _limit_pairs(module, limits.candidates)
     cuts = [node for node in module.graph.nodes if _is_cut(node, symbols)]
@@ -125,8 +137,8 @@ def _with_neutral_value(node: Node) -> None:
 def _keep_own_limits(module: GraphModule) -> None:
     """Asserts again each limit that the model sets itself, such as by torch._check()."""
     for node in module.graph.find_nodes(op="call_function", target=aten.nonzero.default):
-        most = _largest(node.meta["val"].shape[0])
-        if most < math.prod(map(_largest, first_input(node).meta["val"].shape)) < math.inf:
+        most = largest(node.meta["val"].shape[0])
+        if most < math.prod(map(largest, first_input(node).meta["val"].shape)) < math.inf:
             _require_at_most(node, 0, int(most)).meta[GUARDS] = int(most)
 
 
@@ -135,19 +147,12 @@ def _limit_pairs(module: GraphModule, candidates: int) -> None:
     found, symbols = counts(module), dict[Any, None]()
     for node in module.graph.nodes:
         for axis in axes if len(axes := counted_axes(node)) > 1 else ():
-            if _largest(size := node.meta["val"].shape[axis]) > candidates:
+            if largest(size := node.meta["val"].shape[axis]) > candidates:
                 symbols |= dict.fromkeys(it for it in found if it in size.node.expr.free_symbols)
-    for node, axis in map(found.__getitem__, symbols):
+    for node, axis in dict.fromkeys(map(found.__getitem__, symbols)):
         _require_at_most(node, axis, candidates).meta[GUARDS] = CANDIDATES
 
 
 def _require_at_most(node: Node, axis: int, most: int) -> Node:
     build = Builder(node.next)
     return require_range(build, build(aten.sym_size.int, node, axis), 0, most)
-
-
-def _largest(size: int | torch.SymInt) -> float:
-    if isinstance(size, int):
-        return size
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
-    return int(upper) if upper.is_Integer else math.inf

@@ -1,5 +1,6 @@
 """Reads the sizes that a graph counts as it runs, such as how many scores pass a threshold."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,11 +37,9 @@ def counts(module: GraphModule) -> dict[Any, tuple[Node, int]]:
     """Maps the symbol of each counted size to the node and the axis where it first appears."""
     found: dict[Any, tuple[Node, int]] = {}
     for node in module.graph.nodes:
-        for axis in counted_axes(node):
-            symbol = node.meta["val"].shape[axis].node.expr
-            is_new = symbol.is_Symbol and symbol not in _read_symbols(node)
-            if is_new and op_name(node) in _COUNTING_OPS:
-                found.setdefault(symbol, (node, axis))
+        for axis in counted_axes(node) if op_name(node) in _COUNTING_OPS else ():
+            symbols = free_unbacked_symbols(node.meta["val"].shape[axis]) - {*_read_symbols(node)}
+            found = dict.fromkeys(symbols, (node, axis)) | found
     return found
 
 
@@ -83,3 +82,10 @@ def _read_symbols(node: Node) -> Iterator[Any]:
     for source in node.all_input_nodes:
         if isinstance(value := source.meta.get("val"), Tensor | torch.SymInt):
             yield from free_unbacked_symbols(value)
+
+
+def largest(size: int | torch.SymInt) -> float:
+    if isinstance(size, int):
+        return size
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(upper) if upper.is_Integer else math.inf

@@ -24,6 +24,8 @@ from deploykit.backends.xnnpack.lowering.partitioner import stages_of
 from deploykit.backends.xnnpack.lowering.quantize import observe_weights
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.capture import Capture, detached_graph, trace
+from deploykit.graph.builder import copy_module
+from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import aten, is_float, is_op
 from deploykit.graph.quantized import is_quantized
 
@@ -48,6 +50,17 @@ def partition_as_written(captured: Capture, precision: NumberFormat) -> Partitio
     except _VerdictReachedError as reached:
         return reached.partitioning
     raise AssertionError("the partitioner was never asked")
+
+
+def with_graph(captured: Capture, graph: GraphModule) -> Capture:
+    """Puts a normalized graph in the place of the model's own, in ops that the quantizer knows."""
+    module, model = copy_module(graph), captured.model
+    for node in module.graph.nodes:
+        if (layer := LinearMap.of(node)) and len(layer.kernel) in (1, 2) and not layer.transposed:
+            node.target = (aten.conv1d if len(layer.kernel) == 1 else aten.conv2d).default
+            node.args = (*node.args[:6], layer.groups)
+    module.recompile()
+    return replace(captured, program=trace(module, model.signature.example, model.dynamic_shapes))
 
 
 def _quantized(module: GraphModule, *, dynamic: bool) -> GraphModule:
