@@ -20,7 +20,7 @@ from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
 from deploykit.frontend.structure import Tensors
 from deploykit.frontend.tracing.bags import traceable_bags
-from deploykit.frontend.tracing.counts import Line, with_counts_answered
+from deploykit.frontend.tracing.counts import Line, counts_from_zero, with_counts_answered
 from deploykit.frontend.tracing.encoders import encoders_as_in_eager
 from deploykit.frontend.tracing.failures import (
     depends_on_values,
@@ -168,7 +168,7 @@ def functional_graph(captured: Capture) -> GraphModule:
     for op in list(table.keys()):
         if op._schema.name.rpartition("::")[2] in _KEPT_WHOLE:
             del table[op]
-    with torch.no_grad():
+    with torch.no_grad(), counts_from_zero():
         try:
             program = captured.program.run_decompositions(table)
         except RuntimeError as error:

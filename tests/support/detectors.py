@@ -1,8 +1,12 @@
 """A stand-in for torchvision's suppression, and the ways in which detectors are written."""
 
+from importlib.util import find_spec
+
 import torch
 
-if not hasattr(torch.ops.torchvision, "nms"):
+if find_spec("torchvision"):  # A second op of the same name would abort the process.
+    import torchvision  # noqa: F401
+else:
 
     @torch.library.custom_op("torchvision::nms", mutates_args=())
     def _greedy(dets: torch.Tensor, scores: torch.Tensor, iou_threshold: float) -> torch.Tensor:
@@ -13,7 +17,8 @@ if not hasattr(torch.ops.torchvision, "nms"):
 
     @_greedy.register_fake
     def _(dets, scores, iou_threshold):
-        return dets.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+        size = torch.library.get_ctx().create_unbacked_symint()  # torchvision uses this old call.
+        return dets.new_empty(size, dtype=torch.int64)
 
 
 nms = torch.ops.torchvision.nms

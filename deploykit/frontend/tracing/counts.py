@@ -10,7 +10,7 @@ import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -95,6 +96,13 @@ def with_counts_answered(
     return _answered(trace, _counted_len)
 
 
+def counts_from_zero() -> AbstractContextManager[object]:
+    """torchvision declares the result of nms() by an old call, which promises at least two rows."""
+    return patch.object(
+        FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size, create=True
+    )
+
+
 def _answered(
     trace: Callable[[], ExportedProgram], length: Callable[[Any], int]
 ) -> tuple[ExportedProgram, dict[Line, bool]]:
@@ -102,6 +110,7 @@ def _answered(
     with (
         _answering(torch.SymBool, answers.about_size),
         _answering(Tensor, answers.about_mask),
+        counts_from_zero(),
         patch.object(builtins, "len", length),
     ):
         program = trace()

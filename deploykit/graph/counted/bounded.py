@@ -59,9 +59,6 @@ def bounded(module: GraphModule, limits: Limits) -> GraphModule:
         replace(node, greedy_suppression(node, limits))
     for node in cuts:
         replace(node, _cut_by_positions(node))
-    for node in module.graph.find_nodes(op="call_function", target=aten.index_select.default):
-        if may_be_empty(first_input(node)):
-            replace(node, _selected_by_index(node))
     simplify(module.graph)
     return tidied(module)
 
@@ -110,13 +107,6 @@ def _cut_by_positions(node: Node) -> Node:
     rows = build(aten.arange.start_step, start, end, given["step"])
     cut = build(aten.index_select.default, given["self"], given["dim"], rows)
     return with_shape(cut, node.meta["val"].shape)
-
-
-def _selected_by_index(node: Node) -> Node:
-    """The kernel of index_select fails on an empty tensor, even if it is to select nothing."""
-    source, axis, rows = arguments(node).values()
-    indices = [*[None] * (axis % rank(source)), rows]
-    return with_shape(Builder(node)(aten.index.Tensor, source, indices), node.meta["val"].shape)
 
 
 def _with_neutral_value(node: Node) -> None:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from deploykit.backends.xnnpack.kernels.support import is_channels_last, is_delegated
 from deploykit.backends.xnnpack.kernels.units import MAX_FUSED_NODES, find_units
 from deploykit.graph.builder import Builder, replace, tidied
-from deploykit.graph.counted.sizes import counted_axes, may_be_empty
+from deploykit.graph.counted.sizes import counted_axes, may_be_empty, with_shape
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import arguments, aten, dynamic_axes, first_input, is_op, rank, shape
 from deploykit.graph.relayout import as_image, as_sequence, is_elementwise
@@ -37,6 +37,8 @@ def legalize(module: GraphModule, *, exact_gelu: bool) -> GraphModule:
             _restore_empty_shape(node)
         elif is_op(node, *_WITH_INDICES) and may_be_empty(first_input(node)):
             replace(node, _extreme_with_indices(node))
+        elif is_op(node, aten.index_select.default) and may_be_empty(first_input(node)):
+            replace(node, _selected_by_index(node))
         elif is_op(node, aten.silu.default):
             # Lowering would split it into these two delegated ops, and the planner has to know.
             build, x = Builder(node), first_input(node)
@@ -95,6 +97,13 @@ def _extreme_with_indices(node: Node) -> Node:
     for axis in sorted((it % rank(x) for it in axes or range(rank(x))), reverse=True):
         x = build(operator.getitem, build(_WITH_INDICES[node.target], x, axis, keepdim), 0)
     return x
+
+
+def _selected_by_index(node: Node) -> Node:
+    """The kernel of index_select fails on an empty tensor, even if it is to select nothing."""
+    source, axis, rows = arguments(node).values()
+    indices = [*[None] * (axis % rank(source)), rows]
+    return with_shape(Builder(node)(aten.index.Tensor, source, indices), node.meta["val"].shape)
 
 
 def _tanh_gelu(node: Node) -> Node:
