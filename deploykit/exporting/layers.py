@@ -17,6 +17,7 @@ from deploykit.exporting.trial import Trials
 from deploykit.formats.layers import LayerAccuracy
 from deploykit.formats.number_format import NumberFormat
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.sizes import counted_axes
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import is_float, label, only_user, op_name
 from deploykit.graph.running import inference, set_state
@@ -88,7 +89,7 @@ def _with_inputs(plan: Plan, results: Collection[Node]) -> list[Node]:
                 found.add(source)
             elif source.op == "call_function":  # It lies inside the kernel.
                 pending.append(source)
-    return sorted(filter(is_float, found))
+    return sorted(filter(_is_comparable, found))
 
 
 def _lowered_with_outputs(trials: Trials, plans: Mapping[str, Plan], watched: Watched) -> Path:
@@ -129,7 +130,9 @@ def _compared(
 def _layers(plan: Plan) -> dict[Node, Node]:
     """For each call of one of the user's modules: its last tensor, and the node that names it."""
     nodes = [
-        node for node in plan.graph.graph.nodes if node.op == "call_function" and is_float(node)
+        node
+        for node in plan.graph.graph.nodes
+        if node.op == "call_function" and _is_comparable(node)
     ]
     layers: dict[Node, Node] = {}
     group: list[Node] = []
@@ -145,6 +148,11 @@ def _layers(plan: Plan) -> dict[Node, Node]:
             layers[node] = next((each for each in group if LinearMap.of(each)), node)
             group = []
     return layers
+
+
+def _is_comparable(node: Node) -> bool:
+    """After a threshold, the program and the graph may have different rows."""
+    return is_float(node) and not counted_axes(node)
 
 
 def _energies(

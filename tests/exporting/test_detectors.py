@@ -211,3 +211,17 @@ def test_routed_experts_are_quantized_and_their_router_is_not(tmp_path):
     assert not any("mm" in op or "linear" in op for op in artifact.manifest.operators)
     to_one_expert = (example[0][:1].repeat(24, 1),)
     assert worst_db(artifact, module, [to_one_expert, like(example, 50), like(example, 51)]) > 25
+
+
+def test_anchors_that_are_cached_over_a_default_of_the_class_are_no_state():
+    class Head(nn.Module):
+        anchors, size = torch.empty(0), None
+
+        def forward(self, x):
+            if self.size != x.shape:
+                self.anchors, self.size = torch.arange(4.0), x.shape
+            return x + self.anchors
+
+    head = Head().eval()
+    head(torch.ones(2, 4))  # A checkpoint has the cache of its last training batch.
+    assert not model_of("head", head, (torch.ones(1, 4),)).attribute_state.matters
