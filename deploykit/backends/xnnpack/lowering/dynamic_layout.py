@@ -22,8 +22,8 @@ from deploykit.graph.nodes import aten, first_input, op_name, shape
 CHANNELS_TO_MOVE = "deploykit_channels_to_move"
 
 
-def exposed_convolutions(module: GraphModule, plan: UnitFormats) -> dict[Node, int]:
-    """Finds those whose input is channels-first, because a partition starts shortly before it."""
+def planned_stages(module: GraphModule, plan: UnitFormats) -> dict[Node, int]:
+    """Numbers each node with its partition, given that the plan's casts end partitions too."""
     formats = {node: precision for unit, precision in plan.items() for node in unit.nodes}
 
     def is_cast(source: Node, user: Node) -> bool:
@@ -32,7 +32,12 @@ def exposed_convolutions(module: GraphModule, plan: UnitFormats) -> dict[Node, i
             return False
         return (written is NumberFormat.FP16) != (read is NumberFormat.FP16)
 
-    stages = stage_numbers(module.graph, is_cast)
+    return stage_numbers(module.graph, is_cast)
+
+
+def exposed_convolutions(module: GraphModule, plan: UnitFormats) -> dict[Node, int]:
+    """Finds those whose input is channels-first, because a partition starts shortly before it."""
+    stages = planned_stages(module, plan)
     in_one_partition = channels_last_nodes(module.graph)
     channels_last: set[Node] = set()
     for node in module.graph.nodes:
