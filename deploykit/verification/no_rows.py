@@ -1,9 +1,7 @@
 """Checks that a graph needs none of the shortcuts that its model takes when no row passes."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deploykit.frontend.model import Model
-from deploykit.frontend.tracing.counts import Line
+from deploykit.frontend.tracing.counts import Line, taking
 from deploykit.graph.nodes import aten
 from deploykit.graph.running import inference
 from deploykit.support.errors import BadInputError
@@ -55,14 +53,8 @@ def require_needless(shortcuts: Mapping[Line, bool], model: Model, graph: GraphM
 
 def _eager_without_rows(shortcuts: Mapping[Line, bool], model: Model) -> Sequence[Tensor] | None:
     """Returns None if the model itself fails then, which leaves nothing to agree with."""
-    decide = Tensor.__bool__
-
-    def decided(question: Tensor) -> bool:
-        frame = sys._getframe(1)
-        return shortcuts.get((frame.f_code.co_filename, frame.f_lineno), decide(question))
-
     try:
-        with patch.object(Tensor, "__bool__", decided), _NothingPasses():  # type: ignore[no-untyped-call]
+        with taking(shortcuts), _NothingPasses():  # type: ignore[no-untyped-call]
             return model(model.signature.example)
     except BadInputError:
         return None

@@ -9,7 +9,7 @@ import builtins
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -101,6 +101,17 @@ def counts_from_zero() -> AbstractContextManager[object]:
     return patch.object(
         FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size, create=True
     )
+
+
+def taking(shortcuts: Mapping[Line, bool]) -> AbstractContextManager[object]:
+    """Makes an eager model take these shortcuts, whatever its masks hold."""
+    decide = Tensor.__bool__
+
+    def decided(question: Tensor) -> bool:
+        frame = sys._getframe(1)
+        return shortcuts.get((frame.f_code.co_filename, frame.f_lineno), decide(question))
+
+    return patch.object(Tensor, "__bool__", decided)
 
 
 def _answered(
