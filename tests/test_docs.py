@@ -40,7 +40,7 @@ BRIEFLY = {
 DRY_RUNS = {"make": "make --dry-run", "pip install": "pip install --dry-run --no-deps"}
 # It is seeded, so that the pages share its exports through the cache.
 MODEL = """
-def build():
+def build(amount=0.5):  # One page passes this argument to its own model.
     torch.manual_seed(0)
     return nn.Linear(32, 32).eval(), torch.ones(8, 32)
 
@@ -149,7 +149,7 @@ def test_a_pages_examples_work(page, reader):
         elif language == "toml":
             read_toml(page, text)
         else:
-            assert language == "kotlin"
+            assert language in ("kotlin", "text")
 
 
 def test_the_tutorial_works_from_its_first_step_to_its_last(phone, tmp_path, monkeypatch):

@@ -3,18 +3,14 @@
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from traceback import StackSummary
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._functorch import config as functorch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.proxy import TracerBase
 
 from deploykit.frontend.model import Model
 from deploykit.frontend.shapes import InputShapes, traceable
@@ -30,9 +26,10 @@ from deploykit.frontend.tracing.failures import (
     obstacles_of,
 )
 from deploykit.frontend.tracing.guards import EnumeratingShapeEnv, with_enumerated_sizes
+from deploykit.frontend.tracing.lines import noting_helpers
 from deploykit.frontend.tracing.packing import packing_as_padding
 from deploykit.frontend.tracing.sizes import failing_sizes
-from deploykit.frontend.user_code import is_library_file, is_own_bug, model_frames
+from deploykit.frontend.user_code import is_library_file, is_own_bug
 from deploykit.graph.nodes import STATE, Origin, aten, op_name, set_origin, state_name
 from deploykit.graph.running import plain
 from deploykit.support.errors import BadInputError, DeploykitError
@@ -120,20 +117,9 @@ def trace(
     envs: list[EnumeratingShapeEnv] | None = None,
 ) -> ExportedProgram:
     """`envs` receives the environment of the sizes, which knows what the trace has assumed."""
-    with encoders_as_in_eager(), packing_as_padding(module), traceable_bags(), _noting_helpers():
+    with encoders_as_in_eager(), packing_as_padding(module), traceable_bags(), noting_helpers():
         export = partial(stock_trace, module, example, shapes)
         return with_enumerated_sizes(export, [] if envs is None else envs)
-
-
-def _noting_helpers() -> AbstractContextManager[object]:
-    """torch notes only the lines of functions called forward, and so none of the user's helpers."""
-    stock = TracerBase._filter_traceback_frames
-
-    def kept(tracer: TracerBase, frames: StackSummary) -> StackSummary:
-        own = [it for it in model_frames(frames) if not is_library_file(it.filename)]
-        return StackSummary.from_list([*stock(tracer, frames), *own[-1:]])
-
-    return patch.object(TracerBase, "_filter_traceback_frames", kept)
 
 
 def stock_trace(

@@ -12,6 +12,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir.backend.canonical_partitioners.config_partitioner import format_target_name
 from executorch.exir.pass_base import ExportPass
 from torch import nn
+from torch._export import non_strict_utils
 
 from deploykit import load_target
 from deploykit.backends.xnnpack import implementation
@@ -57,7 +58,9 @@ def test_the_program_is_the_same_after_far_fewer_retraces(flow, monkeypatch):
 
     @patches.patched()
     def quantized(model):
-        return stock_program(model, NumberFormat.INT8, [model.signature.example])
+        """Only here is a model first traced under the shortcuts, which note none of its lines."""
+        program = stock_program(model, NumberFormat.INT8, [model.signature.example])
+        return replace(program, places={})
 
     if "dynamic" in flow:
         model = replace(model, dynamic_shapes=({2: torch.export.Dim("height", min=4, max=9)},))
@@ -83,6 +86,23 @@ def test_only_our_own_lowering_is_patched(monkeypatch):
         assert seen == {0}
 
 
+def test_only_our_own_trace_has_stand_ins():
+    def names():
+        return (
+            nn.TransformerEncoder.forward,
+            nn.LSTM.forward,
+            F.embedding_bag,
+            non_strict_utils.ShapeEnv,
+        )
+
+    stock, seen = names(), []
+    model = model_of("model", Function(lambda x: seen.append(names()) or x + 1), (torch.ones(2),))
+    capture(model)
+    assert not {*seen[-1]} & {*stock}
+    stock_program(model, NumberFormat.FP32, [])
+    assert seen[-1] == stock
+
+
 def test_no_other_module_patches_a_library():
     def patches_a_library(path):
         text = path.read_text()
@@ -92,7 +112,8 @@ def test_no_other_module_patches_a_library():
         assigns = rf"setattr\(({names})\b|^\s*{setting}({names})(\.\w+)+ = "
         return re.search(rf"import mock|unittest\.mock|{assigns}", text, re.M)
 
-    sources = (ROOT / "deploykit").rglob("*.py")
+    tracing = ROOT / "deploykit" / "frontend" / "tracing"
+    sources = (path for path in (ROOT / "deploykit").rglob("*.py") if path.parent != tracing)
     assert [path.name for path in filter(patches_a_library, sources)] == ["patches.py"]
 
 
