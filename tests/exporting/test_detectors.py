@@ -1,5 +1,7 @@
 """Models whose number of results depends on the data: detectors, and routed experts."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -208,7 +210,7 @@ def test_routed_experts_are_quantized_and_their_router_is_not(tmp_path):
     artifact = export_module(module, example, tmp_path)
     assert 0 < artifact.manifest.layer_precisions["fp32"] < 0.01
     assert artifact.manifest.layer_precisions.keys() <= {"int8", "int8-dynamic", "fp32"}
-    assert not any("mm" in op or "linear" in op for op in artifact.manifest.operators)
+    assert not [op for op in artifact.manifest.operators if re.search("mm|linear|index_put", op)]
     to_one_expert = (example[0][:1].repeat(24, 1),)
     assert worst_db(artifact, module, [to_one_expert, like(example, 50), like(example, 51)]) > 25
 
