@@ -20,10 +20,11 @@ from deploykit.backends.qnnpack import kernels
 from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import aten, elements
-from deploykit.rules.rulebook.rule import WORTHWHILE, Context, Match
+from deploykit.rules.rulebook.rule import WORTHWHILE, Context, Match, Phase
 
 BACKENDS = ("qnnpack",)
 KERNELS = "conv"
+PHASE = Phase.LATE  # DK137 would add the pieces up again.
 Offset = tuple[int, int]  # A tap's distance from the kernel's centre.
 Piece = tuple[int, Offset, frozenset[Offset]]  # Its size, its dilation and the taps that it takes.
 

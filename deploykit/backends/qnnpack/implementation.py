@@ -1,7 +1,6 @@
 """QNNPACK's side of the pipeline."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 
 from torch.fx import GraphModule
 
@@ -20,6 +19,7 @@ from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.program import Program
 from deploykit.frontend.method_set import MethodSet
 from deploykit.frontend.structure import Tensors
+from deploykit.graph.counted.limits import Limits
 from deploykit.graph.quantized import is_quantized
 from deploykit.support.errors import BadInputError
 from deploykit.verification.judge import Judge
@@ -28,10 +28,9 @@ from deploykit.verification.judge import Judge
 class Qnnpack(Implementation):
     runs_any_op = True
 
-    @cached_property
-    def graph(self) -> GraphModule:
+    def graph_within(self, limits: Limits) -> GraphModule:
         require_torchscript()
-        if is_quantized(graph := super().graph):
+        if is_quantized(graph := super().graph_within(limits)):
             raise BadInputError(
                 f"{self.captured.model.name} is already quantized, and an export to QNNPACK "
                 "cannot keep its scales.",
