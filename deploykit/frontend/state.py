@@ -99,19 +99,24 @@ class Snapshot:
         self._versions = {id(value): write_count(value) for _, value in held}
 
     def restore(self) -> None:
-        """Puts everything back, but keeps new attributes, which are usually caches."""
+        """Puts everything back, but keeps new attributes, which are usually caches.
+
+        They go too if one beside them is put back, as they may say that it is up to date.
+        """
         for table, saved in self._buffers:
             table.update(saved)
         for buffer, value in self._buffer_values:
             _put_back(buffer, value)
         for _, value, saved in self._contents:
+            if isinstance(value, dict) and not all(_is_same(value.get(it), saved[it]) for it in saved):
+                _drop_new_keys(value, saved)
             _put_back(value, saved)
 
     def restore_attributes(self) -> None:
         """Leaves the buffers as they are, and takes new attributes away."""
         for _, value, saved in self._contents:
-            for key in value.keys() - saved.keys() if isinstance(value, dict) else ():
-                del value[key]
+            if isinstance(value, dict):
+                _drop_new_keys(value, saved)
             _put_back(value, saved)
 
     def changed_attributes(self, *, with_tensors: bool = True) -> list[str]:
@@ -184,6 +189,11 @@ def _has_same_content(value: Any, saved: Any) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.tobytes() == saved.tobytes())
     return len(value) == len(saved) and all(map(_is_same, value, saved))
+
+
+def _drop_new_keys(value: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key in value.keys() - saved.keys():
+        del value[key]
 
 
 def _put_back(value: Any, saved: Any) -> None:

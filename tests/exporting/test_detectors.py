@@ -215,7 +215,8 @@ def test_routed_experts_are_quantized_and_their_router_is_not(tmp_path):
     assert worst_db(artifact, module, [to_one_expert, like(example, 50), like(example, 51)]) > 25
 
 
-def test_anchors_that_are_cached_over_a_default_of_the_class_are_no_state():
+@pytest.mark.parametrize("has_run", [True, False])
+def test_anchors_that_are_cached_over_a_default_of_the_class_are_no_state(has_run):
     class Head(nn.Module):
         anchors, size = torch.empty(0), None
 
@@ -225,5 +226,9 @@ def test_anchors_that_are_cached_over_a_default_of_the_class_are_no_state():
             return x + self.anchors
 
     head = Head().eval()
-    head(torch.ones(2, 4))  # A checkpoint has the cache of its last training batch.
-    assert not model_of("head", head, (torch.ones(1, 4),)).attribute_state.matters
+    head.anchors = head.anchors.float()  # Ultralytics does this whenever a model is moved.
+    if has_run:
+        head(torch.ones(2, 4))  # A checkpoint may have the cache of its last batch.
+    model = model_of("head", head, (torch.ones(1, 4),))
+    assert not model.attribute_state.matters
+    assert capture(model).program.module()(torch.ones(1, 4))[0].tolist() == [[1, 2, 3, 4]]
