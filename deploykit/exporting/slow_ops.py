@@ -17,19 +17,16 @@ _FLOATS = {"fp16", "fp32"}
 
 def slow_ops(method: str, survey: KernelList, places: Mapping[int, Origin]) -> Iterator[SlowOp]:
     """Yields the costliest first, or nothing. `places` has the origin of each instruction."""
-    costs, ops = Counter[tuple[str, str]](), dict[tuple[str, str], Counter[str]]()
+    costs = Counter[tuple[str, str]]()
     for kernel in survey.kernels:
         if not (kernel.delegated or _is_conversion(kernel)) and kernel.origin:
             place = places.get(kernel.origin.index)
-            key = (place.op if place else kernel.op, _where(place))
-            costs[key] += round(kernel.cost)
-            ops.setdefault(key, Counter())[kernel.op] += round(kernel.cost)
+            costs[place.op if place else kernel.op, _where(place)] += round(kernel.cost)
     if costs.total() < max(_NOTABLE_COST, _NOTABLE_SHARE * survey.cost):
         return
     for (written, where), cost in costs.most_common():
         if share := round(cost / survey.cost, 3):
-            ((kernel_op, _),) = ops[written, where].most_common(1)
-            yield SlowOp(method=method, op=written, kernel=kernel_op, place=where, share=share)
+            yield SlowOp(method=method, op=written, place=where, share=share)
 
 
 def _is_conversion(kernel: Kernel) -> bool:

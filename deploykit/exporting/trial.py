@@ -73,8 +73,9 @@ class Trials:
         built, outputs = self.on_host(built, file)
         if not built.problem and (problem := metric_problem(file)):
             return replace(built, problem=problem, misses=dict.fromkeys(plans))
-        needs_arm = NumberFormat.FP16 in built.formats and built.size_bytes <= useful_bytes
-        if built.problem or not (self.on_arm and needs_arm):
+        if built.problem or not self.on_arm or built.size_bytes > useful_bytes:
+            return built
+        if not (NumberFormat.FP16 in built.formats or self.on_arm.has_failed_to_run):
             return built
         try:
             return self._on_arm(built, self.on_arm, outputs)
@@ -120,7 +121,7 @@ class Trials:
         work = {
             name: multiply_adds(plan.graph)
             for name, plan in built.plans.items()
-            if NumberFormat.FP16 in plan.precisions.values()
+            if NumberFormat.FP16 in plan.precisions.values() or on_arm.has_failed_to_run
         }
         found = on_arm.verify(self.write(built.program), self.verifier, on_host, work)
         losses, named = found.losses_db, self.verifier.data.methods.named

@@ -12,23 +12,23 @@ from deploykit.verification.data import Data
 _GIVE_DATA = "Give real samples with --calibration or calibration()."
 _NAMED_OPS, _NAMED_SHARE = 3, 0.2  # A warning names the costliest op, and those that come near it.
 _MOVE_IT = "Write it with ops that XNNPACK has, or run it on a smaller tensor or in the app."
-_REMEDY_BY_KERNELS = {
-    ("index", "index_put", "gather", "scatter", "scatter_add", "flip"): (
+_REMEDY_BY_OPS = {
+    ("index", "index_put", "index_add", "gather", "scatter", "scatter_add", "flip"): (
         "Indexing becomes slices if its indices and sizes are constant; otherwise take whole rows "
         "with index_select."
     ),
-    ("topk", "sort", "argmax", "argmin", "max", "min", "amax", "amin", "mean"): (
+    ("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "amax", "amin", "mean"): (
         "Reduce or rank fewer values, and along the last axis."
     ),
-    ("where", "eq", "ne", "gt", "ge", "lt", "le"): (
+    ("where", "masked_fill", "eq", "ne", "gt", "ge", "lt", "le"): (
         "Replace comparisons and where with clamp, maximum, or a product with a float mask."
     ),
     ("add", "sub", "mul", "div", "to", "permute", "cat"): (
         "XNNPACK takes this only in float32, with at most six axes."
     ),
-    ("convolution", "mm", "addmm", "linear"): "XNNPACK takes a layer only with constant weights.",
+    ("conv1d", "conv2d", "linear"): "XNNPACK takes a layer only with constant weights.",
 }
-_REMEDIES = {kernel: text for kernels, text in _REMEDY_BY_KERNELS.items() for kernel in kernels}
+_REMEDIES = {op: text for ops, text in _REMEDY_BY_OPS.items() for op in ops}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _mostly_outside(ops: Sequence[SlowOp], whose: str) -> ExportWarning:
         f"{each.op}{f' at {each.place}' if each.place else ''} ({each.share:.0%})" for each in named
     )
     rest = f" and {len(ops) - len(named)} more" if len(ops) > len(named) else ""
-    remedies = dict.fromkeys(_REMEDIES.get(each.kernel, _MOVE_IT) for each in named)
+    remedies = dict.fromkeys(_REMEDIES.get(each.op, _MOVE_IT) for each in named)
     return ExportWarning(
         f"An estimated {sum(each.share for each in ops):.0%} of {whose} time is spent outside the "
         f"delegate, in {', '.join(listed)}{rest}. {' '.join(remedies)} "

@@ -51,7 +51,6 @@ class SlowOp(Record):
 
     method: str
     op: str  # This is the op as the user wrote it.
-    kernel: str  # This is the costliest of the kernels that it became.
     place: str
     share: float  # Of the method's estimated time.
 

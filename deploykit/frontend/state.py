@@ -108,7 +108,9 @@ class Snapshot:
         for buffer, value in self._buffer_values:
             _put_back(buffer, value)
         for _, value, saved in self._contents:
-            if isinstance(value, dict) and not all(_is_same(value.get(it), saved[it]) for it in saved):
+            if isinstance(value, dict) and not all(
+                _is_same(value.get(it), saved[it]) for it in saved
+            ):
                 _drop_new_keys(value, saved)
             _put_back(value, saved)
 

@@ -4,11 +4,13 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -34,6 +36,11 @@ Size = Node | int
 _constant_numbers = itertools.count()
 
 
+def for_any_batch() -> AbstractContextManager[None]:
+    """Keeps torch from choosing a kernel by the batch, which would limit a dynamic one to 15."""
+    return _ignore_backend_decomps()
+
+
 class Builder:
     """Inserts nodes before `anchor`, and gives them its origin. Tensors become constants."""
 
@@ -50,7 +57,7 @@ class Builder:
         )
         with self._graph.inserting_before(self._anchor):
             node = self._graph.call_function(op, lifted, kwargs)
-        with self._mode, enable_python_dispatcher():
+        with self._mode, enable_python_dispatcher(), for_any_batch():
             values: Any = map_arg((lifted, kwargs), lambda source: source.meta["val"])
             node.meta["val"] = op(*values[0], **values[1])
         set_origin(node, self._origin)

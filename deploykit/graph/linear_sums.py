@@ -118,7 +118,7 @@ def branches(term: Term, axis: int) -> Iterator[Branch]:
     while True:
         yield branch
         node = branch.source
-        layer = LinearMap.of(node) or _as_depthwise(node)
+        layer = LinearMap.of(node) or as_depthwise(node)
         if not layer or layer.channel_axis != axis or layer.transposed or node.meta.get(FLOAT_ONLY):
             return
         later = branch.window
@@ -127,7 +127,7 @@ def branches(term: Term, axis: int) -> Iterator[Branch]:
         branch = Branch(term, ((node, layer), *branch.layers))
 
 
-def _as_depthwise(node: Node) -> LinearMap | None:
+def as_depthwise(node: Node) -> LinearMap | None:
     if not is_float_op(node, aten.avg_pool2d.default) or rank(node) != 4:
         return None
     given, channels = arguments(node), shape(node)[1]

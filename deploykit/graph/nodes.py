@@ -8,9 +8,10 @@ from functools import cache
 from typing import Any, TypeGuard
 
 import torch
-from sympy import nextprime
+from sympy import nextprime, sympify
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._sympy.functions import Max, Min
 
 from deploykit.graph.origin import Origin as Origin
 
@@ -24,6 +25,8 @@ FP32_ONLY = "deploykit_fp32_only"  # This one marks values that may be too small
 TYPICAL_SIZES = "deploykit_typical_sizes"
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
 GENERIC_SIZE = 10**13
+_LEAST_GENERIC = GENERIC_SIZE // 1000  # A stride may have divided it.
+_OTHER_PRIMES = "deploykit_other_primes"
 _ORIGIN = "deploykit_origin"
 
 
@@ -138,22 +141,30 @@ def generic_shape(node: Node) -> tuple[int, ...]:
     def generic(size: Any) -> int:
         if isinstance(size, int):
             return size
-        expression = size.node.expr
-        symbols = list(size.node.shape_env.var_to_range)
+        expression, environment = size.node.expr, size.node.shape_env
+        symbols = list(environment.var_to_range)
         primes = {symbol: _prime(symbols.index(symbol)) for symbol in expression.free_symbols}
-        return int(expression.subs(primes))
+        others = vars(environment).setdefault(_OTHER_PRIMES, {})
+
+        def own_prime(part: Any) -> int:
+            return int(others.setdefault(part, _prime(len(others), 2 * GENERIC_SIZE)))
+
+        # At a large prime, min(50, size) and size % 8 would look like fixed sizes.
+        limited = {part: own_prime(part) for part in expression.atoms(Min, Max)}
+        value = int(sympify(expression.xreplace(limited)).subs(primes))
+        return own_prime(expression) if primes and value < _LEAST_GENERIC else value
 
     return tuple(map(generic, node.meta["val"].shape))
 
 
 @cache
-def _prime(index: int) -> int:
-    return int(nextprime(GENERIC_SIZE, index + 1))
+def _prime(index: int, above: int = GENERIC_SIZE) -> int:
+    return int(nextprime(above, index + 1))
 
 
 def open_shape(sizes: Sequence[int]) -> list[int] | None:
     """Replaces the dynamic size of a generic shape by -1. Returns None if there are several."""
-    opened = [-1 if size > GENERIC_SIZE // 1000 else size for size in sizes]
+    opened = [-1 if size > _LEAST_GENERIC else size for size in sizes]
     return opened if opened.count(-1) <= 1 else None
 
 

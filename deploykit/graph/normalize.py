@@ -40,6 +40,8 @@ from deploykit.graph.running import evaluate
 _FOLDED_GROWTH_LIMIT = 1 << 20
 _ARITHMETIC = {"add": aten.add, "sub": aten.sub, "mul": aten.mul, "div": aten.div}
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+_PIXELS = (torch.uint8, torch.int8, torch.int16)  # Arithmetic converts them to float32 first.
+_POOLS = (aten.max_pool2d.default, aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 _RESHAPES = ("view", "unsafe_view", "reshape", "squeeze", "unsqueeze")
 # Each of these only copies its input, if it changes neither the shape nor the dtype.
 _COPIES = ("clone", "alias", "detach", "to", "expand", "slice", "repeat", *_RESHAPES)
@@ -171,6 +173,8 @@ def _tensor_operands(node: Node) -> Node | None:
     right: Any = node.args[1]
     alpha = arguments(node).get("alpha", 1)
     build = Builder(node)
+    if is_tensor(left) and left.meta["val"].dtype in _PIXELS and constant(right) is not None:
+        return build.again(node, {left: build(aten._to_copy.default, left, dtype=torch.float32)})
     usable = all(is_float(side) or constant(side) is not None for side in (left, right))
     if not (usable and isinstance(alpha, int | float)):
         return None
@@ -241,6 +245,15 @@ def _pooling_without_indices(node: Node) -> Node | None:
     return None
 
 
+def _batched_pooling(node: Node) -> Node | None:
+    """The delegate pools only a tensor that has a batch axis."""
+    if not (is_op(node, *_POOLS) and rank(node) == 3):
+        return None
+    build, x = Builder(node), first_input(node)
+    pooled = build.again(node, {x: build(aten.unsqueeze.default, x, 0)})
+    return build(aten.squeeze.dims, pooled, [0])
+
+
 _STEPS = (
     _fold_constant,
     _drop_copy,
@@ -251,4 +264,5 @@ _STEPS = (
     _squared_root,
     _plain_linear,
     _pooling_without_indices,
+    _batched_pooling,
 )

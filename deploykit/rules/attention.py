@@ -44,10 +44,6 @@ def match(node: Node, context: Context) -> Match | None:
     )
     if given["dropout_p"] or rank(node) < 3 or not (same_heads and only_length_varies):
         return None
-    if not all(map(is_static, operands)):  # Scores with two dynamic axes cannot be reshaped.
-        several_masks = given["attn_mask"] is not None and math.prod(shape(node)[:-3]) > 1
-        if given["is_causal"] or several_masks:
-            return None
     message = "attention is decomposed into ops that XNNPACK partly lacks"
     return Match(message, lambda build: _emit(build, node), waste=0.5)
 
@@ -68,17 +64,29 @@ def _emit(build: Builder, node: Node) -> Node:
 
     mask = given["attn_mask"]
     if given["is_causal"]:
-        mask = build.constant(torch.ones(shape(scores)[1:], dtype=torch.bool).tril())
+        mask = _causal(build, scores)
     if mask is None:
         return attend(scores)
     bias, open_rows = _additive(build, mask)
     if math.prod(result[:-3]) == 1:
         masked = build.add(scores, _with_rank(build, bias, 3))
+    elif not is_static(scores):  # The delegate cannot reshape scores with two dynamic axes.
+        bias = _with_rank(build, bias, len(result))
+        last = build.sizes(bias)[-2:]
+        for_each_head = build(aten.expand.default, bias, [*result[:-2], *last])
+        masked = build.add(scores, build.view(for_each_head, [heads, *last]))
     else:
         apart = build.reshape(scores, [*result[:-1], shape(scores)[-1]])
         biased = build.add(apart, _with_rank(build, bias, len(result)))
         masked = build.reshape(biased, shape(scores))
     return build.mul(attend(masked), _with_rank(build, open_rows, len(result)))
+
+
+def _causal(build: Builder, scores: Node) -> Node:
+    if is_static(scores):
+        return build.constant(torch.ones(shape(scores)[1:], dtype=torch.bool).tril())
+    rows, columns = (build(aten.arange.start_step, 0, size) for size in build.sizes(scores)[1:])
+    return build(aten.ge.Tensor, build.view(rows, [-1, 1]), columns)
 
 
 def _additive(build: Builder, mask: Node) -> tuple[Node, Node]:

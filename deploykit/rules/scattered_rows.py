@@ -1,7 +1,7 @@
 """DK145 Scattered rows
 
 What: Writing or adding whole rows at the places that a mask selects, as routed experts do with
-`index_add_` or `out[mask] = rows`.
+`index_add_` or `out[mask] = rows`, and reading them by a mask of several axes.
 Why: The portable kernel works out the coordinates of every value. That takes about 100 cycles each,
 and can be more than the experts themselves.
 Example:
@@ -11,6 +11,7 @@ by that number with `index_select`, which copies whole rows.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -21,8 +22,9 @@ from deploykit.graph.nodes import (
     STATE,
     arguments,
     aten,
+    dynamic_axes,
     first_input,
-    is_float,
+    is_float_op,
     is_op,
     is_tensor,
     rank,
@@ -30,6 +32,7 @@ from deploykit.graph.nodes import (
 )
 from deploykit.rules.rulebook.rule import Context, Match
 
+Rewrite = Callable[[Builder], Node]
 # Numbering a row costs about as much as copying this many values.
 _LEAST_ROW = 32
 # The result is copied and added once for each element that the mask has for one row.
@@ -37,33 +40,57 @@ _MOST_SLOTS = 8
 
 
 def match(node: Node, context: Context) -> Match | None:
-    if not (is_op(node, aten.index_put.default) and is_float(node)):
+    if not is_float_op(node, aten.index.Tensor, aten.index_put.default):
         return None
     given = arguments(node)
-    base, values, (index, *others) = given["self"], given["values"], given["indices"]
-    if others or base.meta.get(STATE) or not (found := _mask_of(index)):
+    base, indices = given["self"], given["indices"]
+    columns = list(filter(None, map(_column_of, indices)))
+    if len(columns) < len(indices) or math.prod(shape(base)[len(indices) :]) < _LEAST_ROW:
         return None
-    mask, axis = found
-    slots = _sizes(mask)
-    fits = slots.pop(axis) == _sizes(base)[0] and _sizes(values)[1:] == _sizes(base)[1:]
-    if not (fits and _sizes(values)[0] == _sizes(index)[0] and all(map(str.isdigit, slots))):
+    mask, axes = columns[0][0], [axis for _, axis in columns]
+    selected = [_sizes(mask)[axis] for axis in axes]
+    if any(it is not mask for it, _ in columns) or selected != _sizes(base)[: len(axes)]:
         return None
-    count = math.prod(map(int, slots))
+    reads = node.target is aten.index.Tensor
+    rewrite = _reading(base, indices) if reads else _writing(node, mask, axes)
+    message = "rows are moved outside XNNPACK, one value at a time"
+    return Match(message, rewrite, waste=0.9) if rewrite else None
+
+
+def _reading(base: Node, indices: list[Node]) -> Rewrite | None:
+    def rewrite(build: Builder) -> Node:
+        rows = indices[0]
+        for index, size in zip(indices[1:], build.sizes(base)[1:], strict=False):
+            rows = build(aten.add.Tensor, build(aten.mul.Scalar, rows, size), index)
+        return build(aten.index_select.default, _as_rows(build, base, len(indices)), 0, rows)
+
+    return rewrite if len(indices) > 1 else None  # For one index, the kernel copies whole rows.
+
+
+def _writing(node: Node, mask: Node, axes: list[int]) -> Rewrite | None:
+    given = arguments(node)
+    base, values = given["self"], given["values"]
+    others = [axis for axis in range(rank(mask)) if axis not in axes]
+    is_whole = _sizes(values) == [*_sizes(given["indices"][0]), *_sizes(base)[len(axes) :]]
+    is_regular = len(others) + len(axes) == rank(mask) and not {*others} & {*dynamic_axes(mask)}
+    slots = math.prod(shape(mask)[axis] for axis in others)
     # Of two writes to one row, PyTorch does not say which one stays.
     most = _MOST_SLOTS if given["accumulate"] else 1
-    if not 0 < count <= most or math.prod(shape(base)[1:]) < _LEAST_ROW:
+    if base.meta.get(STATE) or not (is_whole and is_regular and 0 < slots <= most):
         return None
 
     def rewrite(build: Builder) -> Node:
-        numbers = _numbered(build, mask, axis, count)
-        if given["accumulate"]:
-            return _added(build, base, values, numbers)
-        return _overwritten(build, base, values, *numbers)
+        numbers, rows = (
+            _numbered(build, mask, others + axes, slots),
+            _as_rows(build, base, len(axes)),
+        )
+        written = (_added if given["accumulate"] else _overwritten)(build, rows, values, numbers)
+        return build.view(written, build.sizes(base))
 
-    return Match("rows are written outside XNNPACK, one value at a time", rewrite, waste=0.9)
+    return rewrite
 
 
-def _mask_of(index: Node | None) -> tuple[Node, int] | None:
+def _column_of(index: Node | None) -> tuple[Node, int] | None:
     """Returns the mask and its axis if `index` is one column of the mask's nonzero()."""
     if not (is_tensor(index) and rank(index) == 1):
         return None
@@ -82,18 +109,19 @@ def _mask_of(index: Node | None) -> tuple[Node, int] | None:
     return (mask, axis % rank(mask)) if isinstance(axis, int) else None
 
 
+def _as_rows(build: Builder, x: Node, merged_axes: int) -> Node:
+    return x if merged_axes == 1 else build.view(x, [-1, *build.sizes(x)[merged_axes:]])
+
+
 def _sizes(node: Node) -> list[str]:
     return list(map(str, node.meta["val"].shape))
 
 
-def _numbered(build: Builder, mask: Node, axis: int, slots: int) -> list[Node]:
+def _numbered(build: Builder, mask: Node, order: list[int], slots: int) -> list[Node]:
     """For each slot and row, the place of that element in nonzero() counted from 1, or else 0."""
     is_set = build(aten.ne.Scalar, build.view(mask, [-1]), 0)
     is_set = build(aten._to_copy.default, is_set, dtype=torch.int64)
     numbers = build(aten.mul.Tensor, build(aten.cumsum.default, is_set, 0), is_set)
-    if slots == 1:
-        return [numbers]
-    order = [*(it for it in range(rank(mask)) if it != axis), axis]
     by_slot = build.view(build.permute(build.view(numbers, build.sizes(mask)), order), [slots, -1])
     return [build(aten.select.int, by_slot, 0, slot) for slot in range(slots)]
 
@@ -106,7 +134,8 @@ def _added(build: Builder, base: Node, values: Node, numbers: list[Node]) -> Nod
     )
 
 
-def _overwritten(build: Builder, base: Node, values: Node, numbers: Node) -> Node:
+def _overwritten(build: Builder, base: Node, values: Node, slots: list[Node]) -> Node:
+    (numbers,) = slots
     length = build.sizes(base)[0]
     own = build(aten.arange.start_step, 0, length)
     new = build(

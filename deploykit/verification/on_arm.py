@@ -51,6 +51,8 @@ class ArmVerifier:
             CORES.get(target.cpu_class or "", CORES["cortex-a76"]), target.abi
         )
         self._backend = backend
+        # Once a program has failed to run, every later one makes all its calls here, fp16 or not.
+        self.has_failed_to_run = False
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -97,15 +99,17 @@ class ArmVerifier:
                         sum(map(len, ran.values())) >= _CERTAIN_CALLS
                         and done > _PATIENT_MULTIPLY_ADDS
                     )
-                    if any(each.problem for each in after.values()) or all(
+                    is_safe = not self.has_failed_to_run and all(
                         ran[name] and before[name].headroom_db >= _feared_db(losses[name], is_late)
                         for name in work
-                    ):
+                    )
+                    if is_safe or any(each.problem for each in after.values()):
                         break
         except UnverifiableError:
             if not host_has_arm_fp16():  # Otherwise the run on this computer was one on ARM.
                 raise
         except RunnerError as error:
+            self.has_failed_to_run = True
             cause = error.message.partition("\n")[0].rstrip(".")
             return OnArm(dict.fromkeys(work, Judgement.broken(f"it does not run on {cause}")), {})
         if found.losses_db:

@@ -77,3 +77,14 @@ def test_matmul(leading, kind):
     assert calls(graph)["bmm" if kind == "activations" else "linear"] == 1
     assert "add" not in calls(graph)
     assert not outside(graph)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_of_a_dynamic_length_with_a_mask_for_each_row_of_the_batch(is_causal):
+    def attend(x, padding):
+        mask = None if is_causal else padding[:, None, None] > 0
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask, is_causal=is_causal)
+
+    steps = torch.export.Dim("steps", min=2, max=9)
+    sizes = ({2: steps}, {1: steps})
+    rewritten("attention", Function(attend), (2, 3, 5, 8), (2, 5), dynamic_shapes=sizes)

@@ -43,6 +43,12 @@ def test_an_image_of_bytes_is_converted_before_it_is_permuted():
     assert outside(rewritten("wide-arithmetic", model, frame)) == {"to"}
 
 
+def test_bytes_that_only_a_division_converts_are_flipped_in_the_weights():
+    conv, frame = nn.Conv2d(3, 8, 3), torch.randint(256, (1, 6, 6, 3), dtype=torch.uint8)
+    module = Function(lambda x: conv((x.flip(-1) / 255).permute(0, 3, 1, 2)), conv)
+    assert outside(rewritten("reordered-channels", module, frame)) == {"to"}
+
+
 def test_float64_stays_where_it_may_matter():
     def model(x, start, end):
         wide = x.double()

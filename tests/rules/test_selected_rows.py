@@ -33,7 +33,15 @@ def overwritten(x):
     return x.index_put((rows,), x[rows].exp())
 
 
-@pytest.mark.parametrize("function", [added_by_first_column, added_by_last_column, overwritten])
+def by_two_axes(x):
+    tokens = torch.stack([x, -x.flip(1)], 1)
+    slots, rows = torch.where(tokens[..., 0].t() > 0)
+    return tokens.index_put((rows, slots), tokens[rows, slots] * 3)
+
+
+@pytest.mark.parametrize(
+    "function", [added_by_first_column, added_by_last_column, overwritten, by_two_axes]
+)
 @pytest.mark.parametrize("sizes", [None, ({0: Dim("rows", min=2, max=40)},)])
 def test_selected_rows_are_written_back_whole(function, sizes):
     graph = rewritten("scattered-rows", Function(function), (12, 32), dynamic_shapes=sizes)

@@ -202,3 +202,20 @@ def test_a_low_rank_adapter_goes_into_its_layer():
 )
 def test_branches_stay_apart_where_one_layer_gains_nothing_or_does_not_exist(module):
     rewritten("parallel-branches", randomized(module), (1, 16, 16, 16), fires=False)
+
+
+@pytest.mark.parametrize("edges", ["bias", "other", "partly"])
+def test_a_border_of_the_bias_lets_two_layers_merge_with_their_branch(edges):
+    first, second, beside = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3, padding=1)
+
+    def block(x):
+        padded, value = F.pad(first(x), (1, 1, 1, 1)), first.bias.view(1, -1, 1, 1)
+        value = value + 1 if edges == "other" else value
+        padded[:, :, :1] = padded[:, :, -1:] = padded[..., :1] = value
+        if edges != "partly":
+            padded[..., -1:] = value
+        return second(padded) + beside(x)
+
+    module = Function(block, first, second, beside)
+    graph = rewritten("filled-border", module, (1, 8, 12, 12), fires=edges != "partly")
+    assert len(shapes(graph)) == (1 if edges == "bias" else 3)

@@ -30,8 +30,8 @@ _NUMBER = (
 _SIZE = (
     "The model needs to know a size that depends on a tensor's values",
     "For the best rows, write topk(min(k, len(x))), and for a loop that suppresses boxes, "
-    "torchvision.ops.nms(). Otherwise use a mask in place of the selection, or move that step "
-    "into the app.",
+    "torchvision.ops.nms(). Loop over all experts or classes, and not over those that were "
+    "found. Otherwise use a mask in place of the selection, or move that step into the app.",
 )
 _NUMPY = (
     "The model passes a tensor to NumPy",

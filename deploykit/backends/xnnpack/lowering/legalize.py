@@ -4,6 +4,7 @@ import math
 import operator
 from functools import partial, reduce
 
+import torch
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.xnnpack.kernels.support import is_channels_last, is_delegated
@@ -14,6 +15,7 @@ from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import arguments, aten, dynamic_axes, first_input, is_op, rank, shape
 from deploykit.graph.relayout import as_image, as_sequence, is_elementwise
 
+_BILINEAR, _ZEROS, _BORDER = 0, 0, 1  # The modes of grid_sample.
 _WITH_INDICES = {aten.amax.default: aten.max.dim, aten.amin.default: aten.min.dim}
 
 
@@ -39,6 +41,9 @@ def legalize(module: GraphModule, *, exact_gelu: bool) -> GraphModule:
             replace(node, _extreme_with_indices(node))
         elif is_op(node, aten.index_select.default) and may_be_empty(first_input(node)):
             replace(node, _selected_by_index(node))
+        elif is_op(node, aten.grid_sampler_2d.default) and dynamic_axes(node):
+            if node.args[2:4] == (_BILINEAR, _ZEROS):
+                replace(node, _sampled_with_border(node))
         elif is_op(node, aten.silu.default):
             # Lowering would split it into these two delegated ops, and the planner has to know.
             build, x = Builder(node), first_input(node)
@@ -104,6 +109,19 @@ def _selected_by_index(node: Node) -> Node:
     source, axis, rows = arguments(node).values()
     indices = [*[None] * (axis % rank(source)), rows]
     return with_shape(Builder(node)(aten.index.Tensor, source, indices), node.meta["val"].shape)
+
+
+def _sampled_with_border(node: Node) -> Node:
+    """On arm64, the kernel for padding with zeros leaves its result at the largest size.
+
+    The portable kernel runs for any other padding, so this repeats a border of zeros instead.
+    """
+    build, (x, grid, mode, _, aligns_corners) = Builder(node).in_fp32, arguments(node).values()
+    sides = [build(aten.full.default, [1], it, dtype=torch.float32) for it in build.sizes(x)[:1:-1]]
+    spans = build.sub(build.cat(sides, 0), float(aligns_corners))
+    grid = build.mul(grid, build(aten.div.Tensor, spans, build.add(spans, 2.0)))
+    padded = build.pad(x, {2: (1, 1), 3: (1, 1)})
+    return build(aten.grid_sampler_2d.default, padded, grid, mode, _BORDER, aligns_corners)
 
 
 def _tanh_gelu(node: Node) -> Node:

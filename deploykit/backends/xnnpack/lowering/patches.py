@@ -28,6 +28,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 
 from deploykit.backends.xnnpack.lowering.weight_uses import name_by_use
+from deploykit.graph.builder import for_any_batch
 from deploykit.graph.nodes import arguments, first_input, op_name, rank
 
 # A class or module, one of its attributes, and a function from the original to its replacement.
@@ -43,6 +44,7 @@ _HOOKS += ["placeholder", "output", "inputs", "on_attr", "ExportTracer", "Export
 def patched() -> Iterator[None]:
     """Applies all patches inside the block. Outside it, torch and ExecuTorch are as installed."""
     with ExitStack() as stack:
+        stack.enter_context(for_any_batch())
         for owner, name, wrap in (*FIXES, *SHORTCUTS):
             original = getattr(owner, name, None)
             is_new = name == "__deepcopy__"  # Any other that a release lacks must be an error.
