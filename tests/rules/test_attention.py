@@ -88,3 +88,10 @@ def test_attention_of_a_dynamic_length_with_a_mask_for_each_row_of_the_batch(is_
     steps = torch.export.Dim("steps", min=2, max=9)
     sizes = ({2: steps}, {1: steps})
     rewritten("attention", Function(attend), (2, 3, 5, 8), (2, 5), dynamic_shapes=sizes)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -2])
+def test_a_softmax_over_any_axis_is_delegated(axis):
+    conv = nn.Conv2d(3, 8, 1)
+    graph = rewritten("softmax-axis", Function(lambda x: conv(x).softmax(axis), conv), (2, 3, 5, 6))
+    assert not outside(graph)
