@@ -111,6 +111,10 @@ def _drop_copy(node: Node) -> Node | None:
     name = op_name(node)
     if name == "copy" and node.target is not aten.copy_.default and is_tensor(node.args[1]):
         source, name = node.args[1], "clone"
+    if name == "where" and (mask := constant(source)) is not None and mask.all():
+        source, name = arguments(node)["self"], "clone"  # An assignment to a batch of one gives it.
+    if is_op(node, aten.upsample_bilinear2d.vec) and not arguments(node)["scale_factors"]:
+        name = "clone"
     before, after = source.meta["val"], node.meta["val"]
     if before.dtype != after.dtype or str(before.shape) != str(after.shape):
         return None

@@ -49,6 +49,16 @@ def test_bytes_that_only_a_division_converts_are_flipped_in_the_weights():
     assert outside(rewritten("reordered-channels", module, frame)) == {"to"}
 
 
+def test_resizing_to_the_same_size_and_copying_into_a_batch_of_one_leave_nothing():
+    def batched(image):  # torchvision's detectors do this to every image.
+        batch = image.new_zeros(1, 3, 6, 6)
+        batch[0] = F.interpolate(image[None], (6, 6), mode="bilinear")[0]
+        return batch.relu()
+
+    graph = rewritten("constant-index", Function(batched), (3, 6, 6), fires=False)
+    assert calls(graph).keys() == {"reshape", "relu"}
+
+
 def test_float64_stays_where_it_may_matter():
     def model(x, start, end):
         wide = x.double()

@@ -104,7 +104,7 @@ def _ranked(build: Builder, classes: Sequence[_Class], count: Any) -> tuple[Node
     table, axis, test, threshold, most = classes[0].shared
     labels = torch.tensor([each.label for each in classes])
     by_class = build(aten.index_select.default, build.permute(table, (axis, 1 - axis)), 0, labels)
-    ranking = build(aten.topk.default, by_class, most)
+    ranking = build.named_after(classes[0].ranking)(aten.topk.default, by_class, most)
     scores, boxes = (build.view(build(operator.getitem, ranking, part), [-1]) for part in (0, 1))
     (rows,) = positions(build, build(test, scores, threshold), count)
     return scores, boxes, with_shape(rows, [count])
