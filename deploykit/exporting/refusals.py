@@ -57,9 +57,10 @@ def wrong_in_fp32(trials: Trials, problem: str, built: Built | None) -> Verifica
     if layer:
         remedy = "Write that layer with other ops, or move it out of the model."
         return VerificationError(f"{said} The fault starts at {layer}.", lower + remedy)
-    if built and not _follows_eager(trials):
-        if changing := trials.verifier.data.methods.first.attribute_state.changing:
-            cause = f"The model changes {listed(changing)}, and a program cannot."
+    state = trials.verifier.data.methods.first.attribute_state
+    if built and (state.counters or not _follows_eager(trials)):  # A counter may matter only later.
+        if state.changing:
+            cause = f"The model changes {listed(state.changing)}, and a program cannot."
             remedy = "Keep that state in a tensor of a fixed shape from register_buffer()."
             return VerificationError(f"{said} {cause}", lower + remedy)
         return VerificationError(

@@ -20,6 +20,7 @@ from executorch.backends.xnnpack.partition.graphs import sdpa
 from executorch.exir import tensor as tensor_specs
 from executorch.exir.pass_base import ExportPass
 from executorch.exir.passes import reinplace, replace_view_copy_with_view_pass
+from executorch.exir.passes.prune_empty_tensors_pass import PruneEmptyTensorsPass
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
@@ -61,6 +62,13 @@ def _row_major_if_counted(dim_order: Any) -> Any:
     """Kernels write rows in order, whatever torch would do, as for the result of nonzero."""
     return lambda strides: (
         tuple(range(len(strides))) if free_unbacked_symbols(strides) else dim_order(strides)
+    )
+
+
+def _unless_counted(prune: Any) -> Any:
+    """ExecuTorch 1.3 must know whether each part of a cat is empty, which data may decide."""
+    return lambda self, module, cat: (
+        None if free_unbacked_symbols(cat.meta["val"]) else prune(self, module, cat)
     )
 
 
@@ -227,6 +235,7 @@ def _decomposing_once(run_decompositions: Any) -> Any:
 _NO_TRACEBACKS = SimpleNamespace(extract=lambda: SimpleNamespace(summary=list))
 _write_back = import_module("executorch.exir.passes.insert_write_back_for_buffers_pass")
 FIXES: tuple[Patch, ...] = (
+    (PruneEmptyTensorsPass, "remove_empty_tensors_from_cat", _unless_counted),
     (xnnpack_config, "has_free_unbacked_symbols", lambda _: _may_be_empty),
     (tensor_specs, "dim_order_from_stride", _row_major_if_counted),
     (replace_view_copy_with_view_pass, "dim_order_from_stride", _row_major_if_counted),
