@@ -88,13 +88,19 @@ def further_branches(env: EnumeratingShapeEnv) -> list[Obstacle]:
 def _on_value(assumed: Assumption, env: EnumeratingShapeEnv | None) -> Obstacle:
     """Tells the size of a selection from a number that was read from a tensor."""
     condition = assumed.condition
-    if env and condition.free_symbols & env.size_like:
+    if env and any(_is_a_count(it, env) for it in condition.free_symbols):
         cause, remedy = _SIZE
     elif assumed.is_inside_an_op or not (condition.is_Relational or condition.is_Boolean):
         cause, remedy = _NUMBER
     else:
         cause, remedy = _BRANCH
     return Obstacle(cause, place_of(assumed.frames), remedy)
+
+
+def _is_a_count(symbol: sympy.Symbol, env: EnumeratingShapeEnv) -> bool:
+    """A number from item() may be negative, and a truth value is at most 1."""
+    bounds = env.var_to_range[symbol]
+    return env.is_unbacked_symint(symbol) and bool(bounds.lower >= 0 and bounds.upper > 1)
 
 
 def is_about_packing(error: BaseException) -> bool:

@@ -60,8 +60,8 @@ def _may_be_empty(value: torch.Tensor) -> bool:
 
 def _row_major_if_counted(dim_order: Any) -> Any:
     """Kernels write rows in order, whatever torch would do, as for the result of nonzero."""
-    return lambda strides: (
-        tuple(range(len(strides))) if free_unbacked_symbols(strides) else dim_order(strides)
+    return lambda strides, *rest: (
+        tuple(range(len(strides))) if free_unbacked_symbols(strides) else dim_order(strides, *rest)
     )
 
 
