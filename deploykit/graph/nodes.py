@@ -24,6 +24,7 @@ FP32_ONLY = "deploykit_fp32_only"  # This one marks values that may be too small
 # This attribute of a graph's ShapeEnv has the example's value of each size that depends on data.
 TYPICAL_SIZES = "deploykit_typical_sizes"
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
+SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)  # float32 holds all of their values.
 GENERIC_SIZE = 10**13
 _LEAST_GENERIC = GENERIC_SIZE // 1000  # A stride may have divided it.
 _OTHER_PRIMES = "deploykit_other_primes"

@@ -15,6 +15,7 @@ from deploykit.graph.complex_pairs import split_complex
 from deploykit.graph.decompositions.table import decompose
 from deploykit.graph.linear_maps import LinearMap, per_channel
 from deploykit.graph.nodes import (
+    SMALL_INTEGERS,
     STATE,
     arguments,
     aten,
@@ -40,7 +41,6 @@ from deploykit.graph.running import evaluate
 _FOLDED_GROWTH_LIMIT = 1 << 20
 _ARITHMETIC = {"add": aten.add, "sub": aten.sub, "mul": aten.mul, "div": aten.div}
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
-_PIXELS = (torch.uint8, torch.int8, torch.int16)  # Arithmetic converts them to float32 first.
 _POOLS = (aten.max_pool2d.default, aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 _RESHAPES = ("view", "unsafe_view", "reshape", "squeeze", "unsqueeze")
 # Each of these only copies its input, if it changes neither the shape nor the dtype.
@@ -177,7 +177,7 @@ def _tensor_operands(node: Node) -> Node | None:
     right: Any = node.args[1]
     alpha = arguments(node).get("alpha", 1)
     build = Builder(node)
-    if is_tensor(left) and left.meta["val"].dtype in _PIXELS and constant(right) is not None:
+    if is_tensor(left) and left.meta["val"].dtype in SMALL_INTEGERS and constant(right) is not None:
         return build.again(node, {left: build(aten._to_copy.default, left, dtype=torch.float32)})
     usable = all(is_float(side) or constant(side) is not None for side in (left, right))
     if not (usable and isinstance(alpha, int | float)):

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from deploykit.graph.builder import Builder
 from deploykit.graph.nodes import (
+    SMALL_INTEGERS,
     STATE,
     arguments,
     aten,
@@ -42,7 +43,6 @@ _STEADY = (
     "amin", "linear", "convolution", "repeat", "constant_pad_nd", "avg_pool2d",
     "upsample_bilinear2d", "upsample_bicubic2d",
 )  # fmt: skip
-_SMALL_INTEGERS = (torch.uint8, torch.int8, torch.int16)  # float32 holds all of their values.
 # Beside a larger constant, float32 keeps under three decimals of a value near one.
 _LARGEST = 1e4
 _SMALLEST = 1e-30  # This leaves room above the smallest normal float32.
@@ -53,7 +53,7 @@ def match(node: Node, context: Context) -> Match | None:
     if not is_float_op(node, aten._to_copy.default):
         return None
     kind = _dtype(first_input(node))
-    region = _region(node, kind) if kind in (torch.float64, *_SMALL_INTEGERS) else []
+    region = _region(node, kind) if kind in (torch.float64, *SMALL_INTEGERS) else []
     if not region or (kind != torch.float64 and not _pays_on_integers(region, node)):
         return None
 

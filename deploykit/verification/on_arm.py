@@ -73,7 +73,7 @@ class ArmVerifier:
     ) -> OnArm:
         """Replaces the host's outputs by ARM's, in as few calls as leave no doubt.
 
-        `work` has the multiply-adds of each method with fp16. Raises UnverifiableError if no ARM
+        `work` has the multiply-adds of each method to be run. Raises UnverifiableError if no ARM
         code can run here.
         """
         before, mixed = verifier.judged(on_host), [list(outputs) for outputs in on_host]
