@@ -131,11 +131,8 @@ def measure(probe: Probe, precision: NumberFormat, meter: Meter) -> list[tuple[W
             event = "Binary" if probe.kernel in ("add", "mul") else "Unary"
             costs = [cost for name, cost in kernels if name.startswith(f"{event} Elementwise")]
             costs = costs[1:2] if is_table else costs
-        if probe.then:  # Skip the conversion of the fp32 input, if it is of the same kind.
-            first_is_alike = precision is (
-                NumberFormat.INT8 if probe.event == "Convert" else NumberFormat.FP16
-            )
-            costs = costs[first_is_alike:][:1]
+        if probe.then:  # The fp32 input is first converted to the probe's own format.
+            costs = costs[precision is not NumberFormat.FP32 :][:1]
         sizes = json.loads((folder / "sizes.json").read_text())
         points += [
             (Work(probe.kernel, tuple(size)), cost) for size, cost in zip(sizes, costs, strict=True)

@@ -118,8 +118,9 @@ def probes(zoom: int) -> Iterator[Probe]:
         _over(lambda x: x.t(), planes),
     )
     for source, result in itertools.permutations(STATIC, 2):
-        event = "Convert" if NumberFormat.INT8 in (source, result) else "_to_copy"
-        yield Probe(f"to_{result}", event, (source,), _over(lambda x: x.t()[1:], tables), result)
+        yield Probe(
+            f"to_{result}", "Convert", (source,), _over(lambda x: x.t()[1:], tables), result
+        )
     yield Probe(
         "layer_norm",
         "layer_norm",

@@ -159,8 +159,10 @@ class Implementation(ABC):
     def rule_context(self, formats: AllowedFormats) -> Context: ...
 
     @abstractmethod
-    def plan_space(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSpace:
-        """It may modify `graph`."""
+    def plan_space(
+        self, graph: GraphModule, formats: AllowedFormats, judge: Judge, rules: Collection[str]
+    ) -> PlanSpace:
+        """It may modify `graph`. `rules` names the planned rules that its plans may apply."""
 
     @abstractmethod
     def lower(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:

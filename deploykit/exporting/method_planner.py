@@ -1,6 +1,6 @@
 """The first stages of the pipeline for one method: rewrite, plan and quantize."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import chain
@@ -78,7 +78,8 @@ class MethodPlanner:
         return self._rewritten(self.shapes, rules, replace(formats, shared=frozenset()))
 
     def space(self, recipe: Recipe, formats: AllowedFormats) -> PlanSpace:
-        return self._space(self.rewritten(recipe, formats)[0], formats)
+        planned = frozenset(rule.name for rule in rules_of(recipe, self._backend) if rule.planned)
+        return self._space(self.rewritten(recipe, formats)[0], formats, planned)
 
     def ladders(
         self, recipe: Recipe, formats: AllowedFormats, need_db: float, priced: AllowedFormats
@@ -122,9 +123,11 @@ class MethodPlanner:
                 return module, applied
             return rewrite(graph, exact, context)
 
-    def _make_space(self, graph: GraphModule, formats: AllowedFormats) -> PlanSpace:
+    def _make_space(
+        self, graph: GraphModule, formats: AllowedFormats, rules: Collection[str]
+    ) -> PlanSpace:
         implementation, _, judge = self._traced(self.shapes)
-        return implementation.plan_space(copy_module(graph), formats, judge)
+        return implementation.plan_space(copy_module(graph), formats, judge, rules)
 
 
 def _marked(ladder: Sequence[Plan], without_rules: tuple[str, ...]) -> Ladder:

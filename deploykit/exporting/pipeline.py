@@ -19,10 +19,11 @@ from deploykit.exporting.refusals import metric_refusal, recipe_refusal, size_re
 from deploykit.exporting.search.trials import Budget, Search
 from deploykit.exporting.trial import UNEXPLAINED_DB, Trials
 from deploykit.exporting.warnings import ExportWarning
+from deploykit.formats.catalog import explain
 from deploykit.formats.config.options import HIGH_EFFORT, ExportOptions
 from deploykit.formats.manifest import Rewrite
 from deploykit.formats.number_format import AUTO, AllowedFormats, NumberFormat
-from deploykit.formats.plan import PlanMismatchError, StoredPlan
+from deploykit.formats.plan import WINOGRAD, MethodPlan, PlanMismatchError, StoredPlan
 from deploykit.formats.recipe import Recipe
 from deploykit.graph.memo import weight_digest
 from deploykit.graph.nodes import arguments, aten, constant, is_op
@@ -152,7 +153,8 @@ class Pipeline:
         found: dict[str, Rewrite] = {}
         for name, planner in self._planners.items():
             own = recipe.without(plan.methods[name].without_rules if plan else ())
-            for each in planner.rewritten(own, formats or self._formats(recipe))[1]:
+            applied = planner.rewritten(own, formats or self._formats(recipe))[1]
+            for each in [*applied, *(_planned_rewrites(plan.methods[name]) if plan else ())]:
                 modules = tuple(dict.fromkeys((*found.get(each.rule, each).modules, *each.modules)))
                 found[each.rule] = each.model_copy(update={"modules": modules})
         return list(found.values())
@@ -347,6 +349,12 @@ def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:
         "in fp32": recipe.but(precision="fp32"),
         "in fp32 and without rewrites": recipe.but(precision="fp32", rewrite=False),
     }
+
+
+def _planned_rewrites(plan: MethodPlan) -> list[Rewrite]:
+    """A kernel's name is its module's, a colon and its op."""
+    modules = tuple(name.rpartition(":")[0] or name for name in plan.winograd)
+    return [Rewrite(code=explain(WINOGRAD).code, rule=WINOGRAD, modules=modules)] if modules else []
 
 
 def _describe(fault: BackendFaultError) -> str:

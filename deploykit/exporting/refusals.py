@@ -100,7 +100,7 @@ def _in_fp32(
     trials: Trials, method: str, call: Tensors, graph: GraphModule
 ) -> Sequence[Array] | None:
     formats, verifier = AllowedFormats(), trials.verifier
-    space = trials.implementation.plan_space(graph, formats, verifier.judges[method])
+    space = trials.implementation.plan_space(graph, formats, verifier.judges[method], ())
     lowerable = next(space.ladders(math.inf, formats))[0].quantize()
     with suppress(BackendFaultError):
         with backend_faults():

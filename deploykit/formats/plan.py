@@ -7,6 +7,14 @@ from deploykit.support.documents import Record
 from deploykit.support.errors import BadInputError
 
 KEPT_BY_RECIPE = "the recipe's plan has it so"
+WINOGRAD = "winograd"  # The name of the rule that allows these forms.
+
+
+class WinogradForm(Record):
+    """The transforms run in the format that the plan has for the layer."""
+
+    tile: tuple[int, int]
+    products: NumberFormat
 
 
 class MethodPlan(Record):
@@ -19,6 +27,7 @@ class MethodPlan(Record):
     bases: dict[str, str] = Field(default_factory=dict)  # How smoothing changed each layer's input.
     tables: NumberFormat | None = None  # The format of large embedding tables.
     formats: dict[str, NumberFormat] = Field(default_factory=dict)  # By kernel.
+    winograd: dict[str, WinogradForm] = Field(default_factory=dict)  # By kernel too.
 
 
 class StoredPlan(Record):

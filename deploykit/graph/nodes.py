@@ -21,6 +21,9 @@ STATE = "deploykit_state"  # This meta key marks a buffer that the model writes 
 STATE_PREFIX = "state_"  # The name of such a buffer begins with this.
 FLOAT_ONLY = "deploykit_float_only"  # This meta key marks a statistic, which int8 would distort.
 FP32_ONLY = "deploykit_fp32_only"  # This one marks values that may be too small even for fp16.
+# This key of a node's custom meta keeps it channels-last in the delegate. A reshape that has it
+# must leave the batch and the channels as they are.
+STAYS_CHANNELS_LAST = "deploykit_stays_channels_last"
 # This attribute of a graph's ShapeEnv has the example's value of each size that depends on data.
 TYPICAL_SIZES = "deploykit_typical_sizes"
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)

@@ -46,9 +46,9 @@ def test_a_fault_of_the_backend_gets_a_plainer_plan(tmp_path, monkeypatch):
     seen, plan_space = [], implementation.Xnnpack.plan_space
     lower = implementation.lower_methods
 
-    def noting(self, graph, formats, judge):
+    def noting(self, graph, formats, judge, rules):
         seen.append(formats.formats)
-        return plan_space(self, graph, formats, judge)
+        return plan_space(self, graph, formats, judge, rules)
 
     def fails_at_first(methods, *rest, **keywords):
         wrong = {"forward": (methods["forward"][0], (torch.randn(3),), None)}

@@ -1,6 +1,6 @@
 """QNNPACK's side of the pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from torch.fx import GraphModule
 
@@ -49,7 +49,9 @@ class Qnnpack(Implementation):
         cpu = Cpu.of(load_target("arm32-neon" if abi == "armeabi-v7a" else "arm64-baseline"))
         return Context(cpu, [layer_format(formats)], NumberFormat.FP32, abi)
 
-    def plan_space(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSpace:
+    def plan_space(
+        self, graph: GraphModule, formats: AllowedFormats, judge: Judge, rules: Collection[str]
+    ) -> PlanSpace:
         qconfigs = read_qconfigs(self.captured.model)
         return QnnpackPlans(graph, qconfigs, formats, costs_for(self.target.abi), judge)
 

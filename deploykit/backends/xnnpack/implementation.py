@@ -1,6 +1,6 @@
 """XNNPACK's side of the pipeline."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -26,6 +26,7 @@ from deploykit.backends.xnnpack.reading.surveyor import survey
 from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.formats.config.options import HIGH_EFFORT
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
+from deploykit.formats.plan import WINOGRAD
 from deploykit.formats.program import Program
 from deploykit.frontend.capture import Capture
 from deploykit.frontend.method_set import MethodSet
@@ -85,10 +86,12 @@ class Xnnpack(Implementation):
         layers = [formats.named] if formats.named else static[::-1]
         return Context(Cpu.of(self.target), layers, between)
 
-    def plan_space(self, graph: GraphModule, formats: AllowedFormats, judge: Judge) -> PlanSpace:
+    def plan_space(
+        self, graph: GraphModule, formats: AllowedFormats, judge: Judge, rules: Collection[str]
+    ) -> PlanSpace:
         if is_quantized(graph):
             return OwnPlans(graph, judge)
-        setting = Setting(Cpu.of(self.target), judge, self.effort == HIGH_EFFORT)
+        setting = Setting(Cpu.of(self.target), judge, self.effort == HIGH_EFFORT, WINOGRAD in rules)
         return XnnpackPlans(graph, formats, setting)
 
     def lower(self, methods: MethodSet, graphs: Mapping[str, GraphModule]) -> Program:

@@ -20,7 +20,7 @@ def rewrite(
     module: GraphModule, rules: Sequence[Rule], context: Context
 ) -> tuple[GraphModule, list[Rewrite]]:
     """Returns a rewritten copy, and where each rule applied."""
-    module = copy_module(module)
+    module, rules = copy_module(module), [rule for rule in rules if not rule.planned]
     places: dict[Rule, dict[str, None]] = {}
     for phase in Phase:
         chosen = [

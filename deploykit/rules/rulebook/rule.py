@@ -10,6 +10,7 @@ A file may set `PHASE`; `KERNELS`, a pattern for the names in a profile where it
 tune is to measure whether it pays; `OPTIONAL`, if only tune is to apply it; and `MAY_ROUND_WORSE`,
 if the search is to try the graph without it too. `BACKENDS` names those that it serves, if not the
 default alone; `inspect` gets the survey of the first.
+A rule with `PLANNED` has no `match`, as the backend's planner decides where it applies.
 A rule that can lose digits even in fp32 sets `APPROXIMATE`, and is left out where that shows on the
 user's samples.
 """
@@ -79,6 +80,7 @@ class Rule:
     kernels: str | None
     backends: tuple[str, ...]
     approximate: bool = False
+    planned: bool = False
 
     @property
     def name(self) -> str:
@@ -105,6 +107,7 @@ def load_rule(explanation: Explanation) -> Rule:
         names.get("KERNELS"),
         names.get("BACKENDS", (DEFAULT_BACKEND,)),
         names.get("APPROXIMATE", False),
+        names.get("PLANNED", False),
     )
 
 
@@ -122,7 +125,7 @@ def rules_of(recipe: Recipe, backend: str) -> list[Rule]:
     return [
         rule
         for rule in all_rules()
-        if recipe.rewrite and rule.match and backend in rule.backends
+        if recipe.rewrite and (rule.match or rule.planned) and backend in rule.backends
         if rule.name not in recipe.without_rules
         if not rule.optional or rule.name in recipe.with_rules
     ]

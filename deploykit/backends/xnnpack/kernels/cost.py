@@ -39,6 +39,4 @@ class Cpu(KernelCosts):
         return sum(map(self.cost, steps))
 
     def conversion(self, tensor: Node, source: NumberFormat, result: NumberFormat) -> float:
-        cost = self.stream(f"to_{result}", elements(tensor), source)
-        # XNNPACK is given no cast between floats, so the data leaves the delegate and comes back.
-        return cost if NumberFormat.INT8 in (source, result) else cost + self.partition_cost
+        return self.stream(f"to_{result}", elements(tensor), source)

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from deploykit.graph.counted.sizes import may_be_empty
 from deploykit.graph.nodes import (
+    STAYS_CHANNELS_LAST,
     arguments,
     dynamic_axes,
     first_input,
@@ -31,11 +32,11 @@ UNARY = (
     *CLAMPS, "abs", "neg", "ceil", "floor", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos",
     "sigmoid", "tanh", "gelu", "hardswish", "leaky_relu",
 )  # fmt: skip
-CHANNELS_LAST = (
+_CHANNELS_LAST = (
     "convolution", "upsample_bilinear2d", "mean", "adaptive_avg_pool2d", "max_pool2d", "avg_pool2d",
     "prelu",
 )  # fmt: skip
-CHANNELS_FIRST = ("reshape", "linear")
+_CHANNELS_FIRST = ("reshape", "linear")
 
 _ALIASES = {"reshape": "view", "adaptive_avg_pool2d": "mean"}
 _PARTITIONED = {
@@ -56,6 +57,17 @@ def is_delegated(node: Node) -> bool:
     return not any(map(may_be_empty, operands)) and _CONSTRAINTS.get(name, lambda _: True)(node)
 
 
+def stays_channels_last(node: Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(STAYS_CHANNELS_LAST))
+
+
+def requires_channels_last(node: Node) -> bool | None:
+    """Returns False for an op that requires channels-first, and None for one that takes both."""
+    if op_name(node) in _CHANNELS_LAST or stays_channels_last(node):
+        return True
+    return False if op_name(node) in _CHANNELS_FIRST else None
+
+
 def is_channels_last(node: Node, known: dict[Node, bool] | None = None) -> bool:
     """Whether the delegate holds this node's result as NHWC. `known` caches earlier answers."""
     known = {} if known is None else known
@@ -64,10 +76,10 @@ def is_channels_last(node: Node, known: dict[Node, bool] | None = None) -> bool:
         current = pending[-1]
         if current in known:
             pending.pop()
-        elif not is_delegated(current) or rank(current) != 4 or op_name(current) in CHANNELS_FIRST:
+        elif not is_delegated(current) or rank(current) != 4:
             known[current] = False
-        elif op_name(current) in CHANNELS_LAST:
-            known[current] = True
+        elif (required := requires_channels_last(current)) is not None:
+            known[current] = required
         elif any(rank(source) != 4 for source in current.all_input_nodes):
             known[current] = False
         elif any(known.get(source) for source in current.all_input_nodes):
@@ -92,18 +104,13 @@ def is_mean_of_squares(node: Node) -> bool:
     return op_name(source) == "pow" or is_own_product
 
 
-def stage_numbers(
-    graph: Graph, is_cast: Callable[[Node, Node], bool] = lambda source, user: False
-) -> dict[Node, int]:
-    """Numbers each node with its partition, or with the next one if it is not delegated.
-
-    `is_cast` says where a cast, which runs outside the delegate, will separate two nodes.
-    """
+def stage_numbers(graph: Graph) -> dict[Node, int]:
+    """Numbers each node with its partition, or with the next one if it is not delegated."""
     stages: dict[Node, int] = {}
     inside = {node for node in graph.nodes if is_delegated(node)}
     for node in graph.nodes:
         entries = (
-            stages[source] + (source in inside and (node not in inside or is_cast(source, node)))
+            stages[source] + (source in inside and node not in inside)
             for source in node.all_input_nodes
         )
         stages[node] = max(entries, default=0)

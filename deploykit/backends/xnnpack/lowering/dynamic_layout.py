@@ -8,9 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.xnnpack.kernels.support import (
-    CHANNELS_LAST,
     channels_last_nodes,
     is_delegated,
+    requires_channels_last,
     stage_numbers,
 )
 from deploykit.backends.xnnpack.lowering.half import is_half
@@ -22,22 +22,9 @@ from deploykit.graph.nodes import aten, first_input, op_name, shape
 CHANNELS_TO_MOVE = "deploykit_channels_to_move"
 
 
-def planned_stages(module: GraphModule, plan: UnitFormats) -> dict[Node, int]:
-    """Numbers each node with its partition, given that the plan's casts end partitions too."""
-    formats = {node: precision for unit, precision in plan.items() for node in unit.nodes}
-
-    def is_cast(source: Node, user: Node) -> bool:
-        written, read = formats.get(source), formats.get(user, NumberFormat.FP32)
-        if written in (None, NumberFormat.INT8) or read.quantizes_weights:
-            return False
-        return (written is NumberFormat.FP16) != (read is NumberFormat.FP16)
-
-    return stage_numbers(module.graph, is_cast)
-
-
 def exposed_convolutions(module: GraphModule, plan: UnitFormats) -> dict[Node, int]:
     """Finds those whose input is channels-first, because a partition starts shortly before it."""
-    stages = planned_stages(module, plan)
+    stages = stage_numbers(module.graph)
     in_one_partition = channels_last_nodes(module.graph)
     channels_last: set[Node] = set()
     for node in module.graph.nodes:
@@ -45,7 +32,7 @@ def exposed_convolutions(module: GraphModule, plan: UnitFormats) -> dict[Node, i
             source in channels_last and stages[source] == stages[node]
             for source in node.all_input_nodes
         )
-        if node in in_one_partition and (op_name(node) in CHANNELS_LAST or any(inherited)):
+        if node in in_one_partition and (requires_channels_last(node) or any(inherited)):
             channels_last.add(node)
     return {
         unit.head: shape(source)[1]

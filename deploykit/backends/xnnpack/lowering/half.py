@@ -4,7 +4,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from deploykit.backends.xnnpack.kernels.support import is_mean_of_squares
-from deploykit.graph.nodes import aten, constant, dequantizes, first_input, is_float, op_name
+from deploykit.backends.xnnpack.lowering.casts import CAST
+from deploykit.graph.nodes import (
+    aten,
+    constant,
+    dequantizes,
+    first_input,
+    is_float,
+    op_name,
+    origin,
+    set_origin,
+)
 
 FP16_RELATIVE_NOISE = 2.0**-22 / 6  # The mean square of one rounding.
 SMALLEST_FP16 = 2.0**-14  # On ARM, XNNPACK flushes anything smaller to zero.
@@ -56,4 +66,7 @@ def _convert(module: GraphModule, source: Node, first_user: Node, to_half: bool)
             result = graph.node_copy(source)
             result.update_kwarg("out_dtype", dtype)
             return result
-        return graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
+        cast = graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
+        set_origin(cast, origin(first_user if to_half else source))
+        cast.meta["custom"][CAST] = True
+        return cast

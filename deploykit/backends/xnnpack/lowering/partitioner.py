@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
 from deploykit.backends.xnnpack.kernels.support import MAX_RANK
+from deploykit.backends.xnnpack.lowering.casts import is_cast
 from deploykit.graph.branches import Path, branch_paths, selections_by_cond
 from deploykit.graph.nodes import STATE_PREFIX, is_tensor, op_name, rank
 
@@ -62,7 +63,8 @@ class StagedPartitioner(XnnpackPartitioner):  # type: ignore[misc]
         return result
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
-        matched = self.get_matched_nodes_from_configs(ep)
+        casts = [[node] for node in ep.graph.nodes if is_cast(node)]
+        matched = [*self.get_matched_nodes_from_configs(ep), *casts]
         groups = [tuple(group) for group in matched if all(map(_fits, group))]
         paths = branch_paths(ep.graph)
         stages: dict[tuple[int, Path], list[Node]] = defaultdict(list)

@@ -14,7 +14,10 @@ from weakref import WeakSet
 
 import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
-from executorch.backends.xnnpack._passes import ConvertToUpsampleBilinear2d
+from executorch.backends.xnnpack._passes import (
+    ChannelsLastTaggedReshapePass,
+    ConvertToUpsampleBilinear2d,
+)
 from executorch.backends.xnnpack.partition.config import xnnpack_config
 from executorch.backends.xnnpack.partition.graphs import sdpa
 from executorch.exir import tensor as tensor_specs
@@ -28,6 +31,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 
+from deploykit.backends.xnnpack.kernels.support import stays_channels_last
+from deploykit.backends.xnnpack.lowering.casts import CastVisitor, disguise_casts
+from deploykit.backends.xnnpack.lowering.peephole import optimize
 from deploykit.backends.xnnpack.lowering.weight_uses import name_by_use
 from deploykit.graph.builder import for_any_batch
 from deploykit.graph.nodes import arguments, first_input, op_name, rank
@@ -72,24 +78,35 @@ def _unless_counted(prune: Any) -> Any:
     )
 
 
-def _naming_weights_by_use(preprocess: Any) -> Any:
-    """Renames a partition's weights, both in its graph and in the store of their bytes."""
+def _finishing_partitions(preprocess: Any) -> Any:
+    """Optimizes a partition's graph, and renames its weights there and in the store of bytes."""
     serialize = xnnpack_preprocess.serialize_xnnpack_binary
 
-    def lower_partition(*given: Any) -> Any:
+    def lower_partition(program: ExportedProgram, *given: Any) -> Any:
         earlier_names: dict[str, str] = {}
+        disguise_casts(program.graph)
+        program.graph_module.recompile()
 
         def serialize_renamed(graph: Any, data: bytearray) -> Any:
+            optimize(graph)
             earlier_names.update(name_by_use(graph))
             return serialize(graph, data)
 
         with patch.object(xnnpack_preprocess, "serialize_xnnpack_binary", serialize_renamed):
-            result = preprocess(*given)
+            result = preprocess(program, *given)
         store = result.data_store_output
         store.pte_data = {name: store.pte_data[earlier] for name, earlier in earlier_names.items()}
         return result
 
     return staticmethod(lower_partition)
+
+
+def _with_casts(get_visitors: Any) -> Any:
+    return lambda *given: get_visitors(*given) | {CastVisitor.target: CastVisitor(*given)}
+
+
+def _also_where_marked(requires_channels_last: Any) -> Any:
+    return lambda self, node: stays_channels_last(node) or requires_channels_last(self, node)
 
 
 def _in_place_only_with_kernel(is_safe: Any) -> Any:
@@ -239,7 +256,9 @@ FIXES: tuple[Patch, ...] = (
     (xnnpack_config, "has_free_unbacked_symbols", lambda _: _may_be_empty),
     (tensor_specs, "dim_order_from_stride", _row_major_if_counted),
     (replace_view_copy_with_view_pass, "dim_order_from_stride", _row_major_if_counted),
-    (xnnpack_preprocess.XnnpackBackend, "preprocess", _naming_weights_by_use),
+    (xnnpack_preprocess.XnnpackBackend, "preprocess", _finishing_partitions),
+    (xnnpack_preprocess, "get_node_visitors", _with_casts),
+    (ChannelsLastTaggedReshapePass, "requires_nhwc_input", _also_where_marked),
     (reinplace, "_is_safe_to_reinplace", _in_place_only_with_kernel),
     (_write_back, "_inplace_lineage", _writing_constants),
 )

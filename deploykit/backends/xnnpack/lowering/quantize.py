@@ -61,7 +61,7 @@ def _quantized(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphM
     """Returns a new module with the plan's int8 ops. Its fp16 nodes are only marked so far."""
     result = copy_module(module)
     twin = dict(zip(module.graph.nodes, result.graph.nodes, strict=True))
-    note_places(module, plan, twin)
+    note_places(module, twin)
     for convolution, channels in exposed_convolutions(module, plan).items():
         twin[convolution].meta[CHANNELS_TO_MOVE] = channels
     annotated: dict[Unit, NumberFormat] = {}  # These are left to PT2E.

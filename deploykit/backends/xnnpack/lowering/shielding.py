@@ -8,20 +8,18 @@ from collections.abc import Mapping
 
 from torch.fx import GraphModule, Node
 
-from deploykit.backends.xnnpack.kernels.support import channels_last_nodes
-from deploykit.backends.xnnpack.lowering.dynamic_layout import planned_stages
+from deploykit.backends.xnnpack.kernels.support import channels_last_nodes, stage_numbers
 from deploykit.backends.xnnpack.lowering.half import insert_idle_clamp, is_half
 from deploykit.backends.xnnpack.lowering.partitioner import runs_in_int8
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats
 from deploykit.graph.nodes import first_input, is_float, op_name, rank
 
 # This key of a node's meta holds its partition and whether it is channels-last.
 _PLACE = "deploykit_place"
 
 
-def note_places(module: GraphModule, plan: UnitFormats, twins: Mapping[Node, Node]) -> None:
+def note_places(module: GraphModule, twins: Mapping[Node, Node]) -> None:
     """Notes the places of a normalized graph on their twins, in the copy that will be quantized."""
-    stages, channels_last = planned_stages(module, plan), channels_last_nodes(module.graph)
+    stages, channels_last = stage_numbers(module.graph), channels_last_nodes(module.graph)
     for node in module.graph.nodes:
         twins[node].meta[_PLACE] = (stages[node], node in channels_last)
 

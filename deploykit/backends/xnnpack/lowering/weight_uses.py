@@ -9,6 +9,8 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
+from deploykit.backends.xnnpack.lowering.peephole import tensor_of
+
 # The field that holds the packed operand, for each kind of node that has no `filter_id`.
 _PACKED_OPERANDS = {"XNNBatchMatrixMultiply": "input2_id", "XNNPReLU": "input2_id"}
 _QUANTIZATION = ("scale", "zero_point", "channel_dim", "group_size")
@@ -23,7 +25,7 @@ def name_by_use(graph: Any) -> dict[str, str]:
         field = _PACKED_OPERANDS.get(type(node).__name__, "filter_id")
         if (number := getattr(node, field, None)) is None:
             continue
-        weight = _tensor(graph, number)
+        weight = tensor_of(graph, number)
         if not (earlier := given[weight.constant_buffer_idx]):
             continue  # It is computed, so it is packed in each call.
         use = repr((earlier, weight.dims, _packing(graph, node, given)))
@@ -31,7 +33,7 @@ def name_by_use(graph: Any) -> dict[str, str]:
         values = names_by_value.setdefault(number, {})
         if name not in values:
             values[name] = _duplicate(graph, number) if values else number
-            graph.constant_data[_tensor(graph, values[name]).constant_buffer_idx].named_key = name
+            graph.constant_data[tensor_of(graph, values[name]).constant_buffer_idx].named_key = name
         setattr(node, field, values[name])
     used = filter(None, (constant.named_key for constant in graph.constant_data))
     return {name: earlier_names[name] for name in used}
@@ -45,7 +47,7 @@ def _packing(graph: Any, node: Any, names: list[str]) -> list[object]:
             found.append(value)
         elif value < len(graph.xvalues):  # A missing bias has a larger number.
             params = getattr(graph.xvalues[value].xvalue_union, "quant_params", None)
-            found += [int(_tensor(graph, value).datatype)]
+            found += [int(tensor_of(graph, value).datatype)]
             found += [getattr(params, name, None) for name in _QUANTIZATION]
             found += [names[max(getattr(params, "scale_buffer_idx", 0), 0)]]
     return found
@@ -54,12 +56,7 @@ def _packing(graph: Any, node: Any, names: list[str]) -> list[object]:
 def _duplicate(graph: Any, number: int) -> int:
     """Adds a constant that equals this one, so that it can have another name."""
     graph.xvalues.append(copy.deepcopy(graph.xvalues[number]))
-    tensor = _tensor(graph, -1)
+    tensor = tensor_of(graph, -1)
     graph.constant_data.append(replace(graph.constant_data[tensor.constant_buffer_idx]))
     tensor.id_out, tensor.constant_buffer_idx = len(graph.xvalues) - 1, len(graph.constant_data) - 1
     return int(tensor.id_out)
-
-
-def _tensor(graph: Any, number: int) -> Any:
-    value = graph.xvalues[number].xvalue_union
-    return getattr(value, "tensor_value", value)

@@ -135,7 +135,7 @@ def _possible_precisions(
     if any(node.meta.get(FLOAT_ONLY) for node in unit.nodes):
         return
     may_be_int8 = NumberFormat.INT8 in wanted and unit.kind is not Kind.FLOAT
-    if may_be_int8 and unit.inputs and _scales_are_in_reach(unit, ranges):
+    if may_be_int8 and unit.inputs and scales_are_in_reach(unit, ranges):
         yield NumberFormat.INT8
     if (layer := LinearMap.of(unit.head)) and _has_dynamic_kernel(layer):
         yield NumberFormat.INT8_DYNAMIC
@@ -166,7 +166,7 @@ def _has_dynamic_kernel(layer: LinearMap) -> bool:
     return is_plain_2d and layer.weight.shape[1] > 1 and safe_layout
 
 
-def _scales_are_in_reach(unit: Unit, ranges: Ranges) -> bool:
+def scales_are_in_reach(unit: Unit, ranges: Ranges) -> bool:
     """Checks that the ratios of scales stay a factor of four inside XNNPACK's limits."""
     output = own_qparams(unit.output, ranges).scale
     if layer := LinearMap.of(unit.head):

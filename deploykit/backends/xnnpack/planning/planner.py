@@ -4,27 +4,20 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from heapq import nsmallest
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from deploykit.backends.xnnpack.kernels.cost import Cpu
-from deploykit.backends.xnnpack.kernels.support import (
-    CHANNELS_FIRST,
-    CHANNELS_LAST,
-    channels_last_nodes,
-    is_mean_of_squares,
-)
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
-from deploykit.backends.xnnpack.kernels.work import delegated_work, outside_work
 from deploykit.backends.xnnpack.planning.eligibility import find_choices
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats
+from deploykit.backends.xnnpack.planning.prices import Prices
 from deploykit.backends.xnnpack.planning.sensitivity import Noise
 from deploykit.backends.xnnpack.planning.storage import confusable_layers, layer_bytes
+from deploykit.backends.xnnpack.planning.tile_offers import Offers, TileOffers
+from deploykit.backends.xnnpack.planning.tilings import Kernels, Tiling
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.graph.memo import weight_digest
-from deploykit.graph.nodes import elements, is_float, op_name, rank, variable_inputs
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.restrictions import Restriction
 
@@ -42,19 +35,21 @@ State = tuple[Formats, ...]  # It has one entry for each live tensor.
 class _Path:
     total: float
     precision: NumberFormat = NumberFormat.FP32
+    tiling: Tiling | None = None
     before: "_Path | None" = None
 
 
 class Planner:
     def __init__(
         self,
-        graph: Graph,
         units: Sequence[Unit],
         ranges: Ranges,
-        cpu: Cpu,
+        prices: Prices,
         formats: AllowedFormats,
         restrictions: Mapping[Node, Sequence[Restriction]],
+        tiles: TileOffers | None,
     ) -> None:
+        """Without `tiles`, no layer takes Winograd's form."""
         self.units, self.formats = units, formats
         self.choices = find_choices(self.units, ranges, formats.formats, restrictions)
         layers = [unit for unit in self.units if unit.kind is Kind.LINEAR_MAP]
@@ -62,15 +57,13 @@ class Planner:
             confusable = confusable_layers((unit.head for unit in layers), formats)
             for unit in (unit for unit in layers if unit.head in confusable):
                 self._forbid(unit, NumberFormat.INT8)
-        self._cpu = cpu
-        self._channels_last = channels_last_nodes(graph)
-        self._results = set(filter(is_float, variable_inputs(graph.output_node())))
-        self._for_bytes = {
-            (unit, precision): formats.byte_price * layer_bytes(unit.head, precision)
+        self._prices, self._tiles = prices, tiles
+        self.costs = {
+            (unit, precision): prices.unit(unit, precision)
+            + formats.byte_price * layer_bytes(unit.head, precision)
             for unit in self.units
             for precision in self.choices[unit].precisions
         }
-        self.costs = {key: self._cost(*key) + extra for key, extra in self._for_bytes.items()}
         self._stored = {
             unit: formats.stored_bits(weight_digest(unit.head.all_input_nodes[1]))
             for unit in layers
@@ -80,11 +73,17 @@ class Planner:
             self._drop_needless_int4()
         self._penalties = {key: self._penalty(*key, formats.named) for key in self.costs}
         self._last_use = {source: unit for unit in self.units for source in unit.inputs}
-        self._conversion = cache(self._conversion_cost)
 
     @cached_property
-    def cheapest(self) -> UnitFormats:
+    def cheapest(self) -> Kernels:
         return self.plan()
+
+    @cached_property
+    def offers(self) -> Offers:
+        """Weights that several methods share must stay alike, so they get no Winograd form."""
+        shared = dict(self.formats.shared)
+        own = [it for it in self._stored if weight_digest(it.head.all_input_nodes[1]) not in shared]
+        return self._tiles.offers(self.choices, own) if self._tiles else {}
 
     @property
     def scale(self) -> float:
@@ -94,7 +93,7 @@ class Planner:
             for unit in self.units
         )
 
-    def plan(self, noise: Noise | None = None, price: float = 0.0) -> UnitFormats:
+    def plan(self, noise: Noise | None = None, price: float = 0.0) -> Kernels:
         """Runs a beam search in program order, whose state is the formats of the live tensors."""
         noise = noise or Noise()
         live: list[Node] = []
@@ -117,16 +116,24 @@ class Planner:
                     best[state] = path
             beam = dict(nsmallest(_BEAM, best.items(), key=lambda item: item[1].total))
             live = [live[index] for index in kept] + ([unit.output] if lives_on else [])
-        path, precisions = min(beam.values(), key=lambda path: path.total), []
+        path, backwards = min(beam.values(), key=lambda path: path.total), []
         while path.before is not None:
-            precisions.append(path.precision)
+            backwards.append(path)
             path = path.before
-        return dict(zip(self.units, reversed(precisions), strict=True))
+        steps = dict(zip(self.units, reversed(backwards), strict=True))
+        return Kernels(
+            {unit: step.precision for unit, step in steps.items()},
+            {unit: step.tiling for unit, step in steps.items() if step.tiling},
+        )
 
     def restricted(self, formats: AllowedFormats) -> "Planner":
         """The planner that these of its formats would give."""
         other = copy.copy(self)
         vars(other).pop("cheapest", None)
+        other.offers = {
+            unit: {tiling: extra for tiling, extra in offers.items() if tiling.products in formats}
+            for unit, offers in self.offers.items()
+        }
         other.choices = {
             unit: replace(
                 choices, precisions=tuple(filter(formats.__contains__, choices.precisions))
@@ -136,12 +143,11 @@ class Planner:
         other._penalties = {key: other._penalty(*key, formats.named) for key in self.costs}
         return other
 
-    def cost(self, plan: UnitFormats) -> float:
-        """What a plan costs with its conversions and its penalties, but without its bytes."""
-        own = (
-            self.costs[key] + self._penalties[key] - self._for_bytes[key] for key in plan.items()
-        )
-        return sum(own) + sum(self._conversion(*each) for each in self._conversions(plan))
+    def cost(self, plan: Kernels) -> float:
+        """What a plan costs, with its penalties and the price of the growth of tiled layers."""
+        own = (self._cost(unit, it, plan.tilings.get(unit)) for unit, it in plan.formats.items())
+        growth = (self.offers.get(unit, {}).get(it, 0.0) for unit, it in plan.tilings.items())
+        return sum(own) + sum(growth) + self._prices.conversions(plan.formats)
 
     def _drop_needless_int4(self) -> None:
         """Four bits take long to round and are seldom exact enough, so they must promise a gain."""
@@ -163,63 +169,43 @@ class Planner:
     def units_with(self, precision: NumberFormat) -> list[Unit]:
         return [unit for unit in self.units if precision in self.choices[unit].precisions]
 
-    def _conversions(self, plan: UnitFormats) -> Iterator[tuple[Node, NumberFormat, NumberFormat]]:
-        made_in = {unit.output: precision.activations for unit, precision in plan.items()}
-        wanted = [(source, plan[unit].activations) for unit in plan for source in unit.inputs]
-        wanted += [(result, NumberFormat.FP32) for result in self._results]
-        for tensor, result in dict.fromkeys(wanted):
-            if (source := made_in.get(tensor, NumberFormat.FP32)) is not result:
-                yield tensor, source, result
-
     def _extensions(
         self, unit: Unit, live: list[Node], beam: dict[State, _Path], noise: Noise, price: float
     ) -> Iterator[tuple[list[Formats], _Path]]:
         positions = [live.index(source) for source in unit.inputs]
+        conversion = self._prices.conversion
         for precision in self.choices[unit].precisions:
             activations = precision.activations
-            own = self.costs[unit, precision] + self._penalties[unit, precision]
-            own += price * noise.of_unit[unit, precision]
-            if unit.output in self._results and activations is not NumberFormat.FP32:
-                own += self._conversion(unit.output, activations, NumberFormat.FP32)
+            own, tiling = min(self._forms(unit, precision, noise, price), key=lambda it: it[0])
+            if unit.output in self._prices.results and activations is not NumberFormat.FP32:
+                own += conversion(unit.output, activations, NumberFormat.FP32)
             for state, path in beam.items():
                 formats, total = list(state), path.total + own
                 for position in positions:
                     if activations not in formats[position]:
                         tensor = live[position]
-                        total += self._conversion(tensor, formats[position][0], activations)
+                        total += conversion(tensor, formats[position][0], activations)
                         total += price * noise.of_tensor[tensor, activations]
                         formats[position] += (activations,)
-                yield formats, _Path(total, precision, path)
+                yield formats, _Path(total, precision, tiling, path)
 
-    def _conversion_cost(self, tensor: Node, source: NumberFormat, result: NumberFormat) -> float:
-        cost, sides = self._cpu.conversion(tensor, source, result), (source, result)
-        leaves_delegate = NumberFormat.INT8 not in sides
-        if leaves_delegate and tensor in self._channels_last and tensor not in self._results:
-            cost += sum(self._cpu.stream("transpose", elements(tensor), side) for side in sides)
-        return cost
+    def _forms(
+        self, unit: Unit, precision: NumberFormat, noise: Noise, price: float
+    ) -> Iterator[tuple[float, Tiling | None]]:
+        """Yields the ways to run a unit that look alike to its neighbours, with their prices."""
+        own = self.costs[unit, precision] + self._penalties[unit, precision]
+        yield own + price * noise.of_unit[unit, precision], None
+        for tiling, for_growth in self.offers.get(unit, {}).items():
+            if tiling.transforms is precision:
+                own = self._cost(unit, precision, tiling) + for_growth
+                own += self.formats.byte_price * tiling.bytes
+                yield own + price * noise.of_tiling[tiling], tiling
 
-    def _cost(self, unit: Unit, precision: NumberFormat) -> float:
-        cpu, head = self._cpu, unit.head
-        if unit.kind is Kind.OUTSIDE:
-            return cpu.cost(outside_work(head)) + cpu.partition_cost
-        if precision is NumberFormat.INT8 and unit.kind in (Kind.TABLE, Kind.GATED_TABLE):
-            return cpu.stream("table", elements(head), precision)
-        if precision is NumberFormat.FP32 and all(map(is_mean_of_squares, head.users)):
-            return 0.0  # Fused into the mean.
-        fuses_clamp = unit.kind is Kind.LINEAR_MAP or precision is NumberFormat.INT8
-        kernels = (head,) if fuses_clamp else unit.nodes
-        cost = sum(
-            cpu.cost(delegated_work(node, channels_last=node in self._channels_last), precision)
-            for node in kernels
-        )
-        if precision is NumberFormat.FP16 and is_mean_of_squares(head):
-            cost += cpu.stream("clamp", elements(unit.inputs[0]), precision)
-        if op_name(head) in (*CHANNELS_LAST, *CHANNELS_FIRST):
-            wanted = op_name(head) in CHANNELS_LAST
-            for source in unit.inputs:
-                if rank(source) == 4 and (source in self._channels_last) != wanted:
-                    cost += cpu.stream("transpose", elements(source), precision.activations)
-        return cost
+    def _cost(self, unit: Unit, precision: NumberFormat, tiling: Tiling | None) -> float:
+        if tiling is None:
+            return self._prices.unit(unit, precision) + self._penalties[unit, precision]
+        own = tiling.cost + self._prices.transposes(unit, precision)
+        return own + self._penalties[unit, tiling.products]
 
     def _penalty(self, unit: Unit, precision: NumberFormat, named: NumberFormat | None) -> float:
         weighted = unit.kind is Kind.LINEAR_MAP or (
@@ -231,5 +217,5 @@ class Planner:
             steps = 1 if precision.quantizes_weights else 3
         else:
             return 0.0
-        in_fp32 = self.costs[unit, NumberFormat.FP32] + self._cpu.partition_cost
+        in_fp32 = self.costs[unit, NumberFormat.FP32] + self._prices.cpu.partition_cost
         return _DISOBEDIENCE * steps * in_fp32

@@ -5,7 +5,7 @@ strongly an error there reaches them. The cost is linear in the model's depth.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -19,6 +19,8 @@ from deploykit.backends.xnnpack.lowering.half import FP16_RELATIVE_NOISE, SMALLE
 from deploykit.backends.xnnpack.lowering.quantize import rounded_layer
 from deploykit.backends.xnnpack.planning.half_sums import summation_error
 from deploykit.backends.xnnpack.planning.qparams import own_qparams
+from deploykit.backends.xnnpack.planning.simulator import simulator_of
+from deploykit.backends.xnnpack.planning.tilings import Tiling
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import LinearMap
@@ -48,11 +50,13 @@ class Noise:
     def __init__(self) -> None:
         self.of_tensor: dict[tuple[Node, NumberFormat], float] = defaultdict(float)
         self.of_unit: dict[tuple[Unit, NumberFormat], float] = defaultdict(float)
+        self.of_tiling: dict[Tiling, float] = defaultdict(float)
 
 
 def estimate_noise(
     module: GraphModule,
     units: Sequence[Unit],
+    tilings: Collection[Tiling],
     ranges: Ranges,
     samples: Sequence[Tensors],
     direction: Direction,
@@ -103,6 +107,7 @@ def estimate_noise(
         tally = kind(noise, detached, sensitivity, kept, ranges, weight, rounded_layers)
         with torch.no_grad():
             tally.add_linears(units) if only_linears else tally.add(units)
+            tally.add_tilings(it for it in tilings if it.products is not NumberFormat.FP32)
 
     for sample in samples:
         add(sample)
@@ -157,6 +162,12 @@ class _Tally:
             if unit.kind is not Kind.OUTSIDE:
                 for precision, share in self._within(unit).items():
                     self.noise.of_unit[unit, precision] += share
+
+    def add_tilings(self, tilings: Iterable[Tiling]) -> None:
+        for tiling in tilings:
+            unit = tiling.expansion.unit
+            error = simulator_of(tiling).run(self.values[unit.inputs[0]]) - self.values[unit.output]
+            self.noise.of_tiling[tiling] += self._share_of_actual(unit.output, error)
 
     def add_linears(self, units: Sequence[Unit]) -> None:
         for unit in units:

@@ -11,10 +11,11 @@ from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.lowering.half import SMALLEST_FP16
 from deploykit.backends.xnnpack.lowering.quantize import rounded_layer
 from deploykit.backends.xnnpack.planning.half_sums import summation_error
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats, assign_qparams
+from deploykit.backends.xnnpack.planning.qparams import assign_qparams
+from deploykit.backends.xnnpack.planning.tilings import Kernels, Tiling
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import is_float, op_name
+from deploykit.graph.nodes import constant_inputs, first_input, is_float, op_name
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.int8 import rounded_dynamically
 
@@ -22,8 +23,10 @@ from deploykit.quantization.int8 import rounded_dynamically
 class Simulator(Interpreter):
     """Follows XNNPACK on ARM, whose fp16 kernels are less exact than this computer's."""
 
-    def __init__(self, module: GraphModule, plan: UnitFormats, ranges: Ranges) -> None:
+    def __init__(self, module: GraphModule, kernels: Kernels, ranges: Ranges) -> None:
         super().__init__(module)
+        plan = kernels.formats
+        self._tiled = {unit: simulator_of(it) for unit, it in kernels.tilings.items()}
         self._plan, self._qparams = plan, assign_qparams(plan, ranges)
         self._units = {node: unit for unit in plan for node in unit.nodes}
         self._in_int8 = {unit.output for unit in plan if plan[unit] is NumberFormat.INT8}
@@ -32,6 +35,9 @@ class Simulator(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         unit = self._units.get(n)
+        if unit in self._tiled:  # The form includes the unit's clamp.
+            x = self.env[first_input(n)]
+            return self._tiled[unit].run(x) if n is unit.head else x
         if unit is None or (precision := self._plan[unit]) is NumberFormat.FP32:
             return super().run_node(n)
         if precision is NumberFormat.FP16:
@@ -61,10 +67,21 @@ class Simulator(Interpreter):
         assert callable(node.target)
         return node.target(*args, **map_arg(node.kwargs, operand))
 
+    def _is_unchanged(self, node: Node) -> bool:
+        """Whether a node only moves values that are in fp16 already."""
+        unit = self._units[node]
+        sources = (self._units.get(source) for source in unit.inputs)
+        are_halves = all(it and self._plan[it] is NumberFormat.FP16 for it in sources)
+        return unit.kind is Kind.MOVE and are_halves and not constant_inputs(node)
+
     def _in_half(self, node: Node, result: Any) -> Any:
         if op_name(node) in ("linear", "convolution", "bmm"):
             deviation = summation_error(node, self.env, result)
             result = result + deviation * torch.randn(result.shape, generator=self._generator)
-        if not is_float(node):
+        if not is_float(node) or self._is_unchanged(node):
             return result
         return torch.nn.functional.hardshrink(result.half().float(), SMALLEST_FP16)
+
+
+def simulator_of(tiling: Tiling) -> Simulator:
+    return Simulator(tiling.expansion.module, Kernels(tiling.formats), tiling.expansion.ranges)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from deploykit.backends.interface import Plan, PlanSpace
 from deploykit.backends.xnnpack.kernels.units import find_units
 from deploykit.backends.xnnpack.lowering.legalize import legalize, limit_table_fusion
+from deploykit.backends.xnnpack.planning.tile_offers import may_be_tiled
 from deploykit.backends.xnnpack.planning.variant import Setting, Variant
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
@@ -43,7 +44,7 @@ class XnnpackPlans(PlanSpace):
     def ladders(self, need_db: float, formats: AllowedFormats) -> Iterator[Sequence[Plan]]:
         """If the cheapest plan fails, the passes that cost no time follow, and then smoothing."""
         if formats.only_fp32 or need_db == math.inf:
-            yield [self._in_fp32()]
+            yield [*self._tiled_in_fp32(formats, need_db), self._in_fp32()]
             return
         plain = self._plain(*self._start(need_db, formats))
         if not self._may_change_weights(formats):
@@ -72,7 +73,7 @@ class XnnpackPlans(PlanSpace):
         graph = passes.apply(plain.graph.module)
         graph = passes.smoothed(graph, passes.stored_bases(graph.module, stored.bases))
         variant = Variant(graph, plain.tables, stored, self._setting)
-        return variant.replay(stored.formats, self._formats)
+        return variant.replay(self._formats)
 
     def bar_fp16(self, plan: Plan, nodes: Collection[Node]) -> None:
         units = find_units(plan.graph.graph)
@@ -98,6 +99,14 @@ class XnnpackPlans(PlanSpace):
         only_weights = NumberFormat.INT4 in formats and formats.keeps_activations
         fits = self._schedule.held_out and formats.quantizes_weights
         return fits and not (formats.shared or only_weights)
+
+    def _tiled_in_fp32(self, formats: AllowedFormats, need_db: float) -> list[Plan]:
+        """Returns the cheapest plan, if it gives any layer Winograd's form."""
+        units = find_units(self._legal(True).graph) if self._setting.may_tile else []
+        if need_db == math.inf or not any(map(may_be_tiled, units)):
+            return []
+        cheapest = self._plain(True, None).ladders(formats)[0][0]
+        return [] if cheapest.is_exact else [cheapest]
 
     def _in_fp32(self) -> Plan:
         graph, summary = self._legal(True), PlanSummary(layer_precisions={"fp32": 1.0})

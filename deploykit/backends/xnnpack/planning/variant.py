@@ -1,6 +1,6 @@
 """The plans for one calibrated graph: ladders on which the price of error rises."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -12,11 +12,13 @@ from deploykit.backends.xnnpack.kernels.cost import Cpu
 from deploykit.backends.xnnpack.kernels.units import Unit, find_units
 from deploykit.backends.xnnpack.lowering.quantize import apply_plan
 from deploykit.backends.xnnpack.planning.planner import Planner
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats
+from deploykit.backends.xnnpack.planning.prices import Prices
 from deploykit.backends.xnnpack.planning.regions import float_regions
 from deploykit.backends.xnnpack.planning.sensitivity import Noise, estimate_noise
 from deploykit.backends.xnnpack.planning.simulator import Simulator
-from deploykit.backends.xnnpack.planning.storage import plan_bits, plan_bytes
+from deploykit.backends.xnnpack.planning.storage import layer_bytes, plan_bits, plan_bytes
+from deploykit.backends.xnnpack.planning.tile_offers import TileOffers
+from deploykit.backends.xnnpack.planning.tilings import Kernels, expanded
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.formats.plan import MethodPlan, PlanMismatchError
@@ -49,6 +51,7 @@ class Setting:
     cpu: Cpu
     judge: Judge
     is_thorough: bool
+    may_tile: bool  # Whether layers may take Winograd's form.
     barred_from_fp16: set[str] = field(default_factory=set)  # By the names of the kernels.
 
 
@@ -62,9 +65,14 @@ class Variant:
         self._units = find_units(self._module.graph)
         self.names = stable_names(unit.head for unit in self._units)
         self._ranges: Ranges = {}
+        self._prices = Prices(self._module.graph, setting.cpu)
+        self._tiles = TileOffers(
+            self._module, self._prices, self._ranges, self._judge.schedule.calibration
+        )
         self._ladders: dict[object, tuple[Planner, list[Ladder]]] = {}
-        self._noises: dict[frozenset[Unit], Noise] = {}  # By the layers that may have 4 bits.
-        self._judgements: dict[tuple[NumberFormat, ...], Judgement] = {}
+        self._noises: dict[object, Noise] = {}
+        self._judgements: dict[object, Judgement] = {}
+        self._kernels: dict[str, Kernels] = {}  # By the key of their plan.
 
     def ladders(self, formats: AllowedFormats) -> list[Ladder]:
         return self._planned(formats)[1]
@@ -79,10 +87,12 @@ class Variant:
                 worth[unit.inputs[0]] = worth.get(unit.inputs[0], 0) + price * share
         return worth
 
-    def replay(self, stored: Mapping[str, NumberFormat], formats: AllowedFormats) -> Plan:
+    def replay(self, formats: AllowedFormats) -> Plan:
+        """Returns the plan that `made_by` holds."""
+        stored = self.made_by.formats
         if differing := sorted(stored.keys() ^ set(self.names.values())):
             raise PlanMismatchError(f"only one of the two has the kernel {differing[0]}")
-        planner = self._planned(formats)[0]
+        planner = self._planner(formats, None)
         plan = {unit: stored[self.names[unit.head]] for unit in self._units}
         for unit, precision in plan.items():
             if precision not in (choices := planner.possible[unit]).precisions:
@@ -90,27 +100,32 @@ class Variant:
                 raise PlanMismatchError(
                     f"{self.names[unit.head]} cannot be {precision}, as {reason}"
                 )
-        return self._plan(plan, planner)
+        forms = {
+            unit: (precision, self.made_by.winograd[name])
+            for unit, precision in plan.items()
+            if (name := self.names[unit.head]) in self.made_by.winograd
+        }
+        tilings = self._tiles.replayed(planner.possible, forms)
+        if unfit := sorted(self.made_by.winograd.keys() - {self.names[it.head] for it in tilings}):
+            raise PlanMismatchError(f"{unfit[0]} cannot take that Winograd form")
+        return self._plan(Kernels(plan, tilings), planner)
 
     def _planned(self, formats: AllowedFormats) -> tuple[Planner, list[Ladder]]:
         barred = frozenset(self._setting.barred_from_fp16)
         if (formats, barred) not in self._ladders:
-            self._ranges = self._ranges or self._calibrated(formats)
-            restrictions = self._restrictions(formats, barred)
-            planner = Planner(
-                self._module.graph,
-                self._units,
-                self._ranges,
-                self._setting.cpu,
-                formats,
-                restrictions,
-            )
+            planner = self._planner(formats, self._tiles if self._setting.may_tile else None)
             ladders = [
                 Ladder(_RUNGS + 1, partial(self._rung, each, planner))
                 for each in (planner, *_fixed_planners(planner))
             ]
             self._ladders[formats, barred] = planner, ladders
         return self._ladders[formats, barred]
+
+    def _planner(self, formats: AllowedFormats, tiles: TileOffers | None) -> Planner:
+        if not self._ranges:
+            self._ranges.update(self._calibrated(formats))
+        restrictions = self._restrictions(formats, self._setting.barred_from_fp16)
+        return Planner(self._units, self._ranges, self._prices, formats, restrictions, tiles)
 
     def _calibrated(self, formats: AllowedFormats) -> Ranges:
         schedule = self._judge.schedule
@@ -131,58 +146,69 @@ class Variant:
     def _rung(self, own: Planner, planner: Planner, rung: int) -> Plan:
         """`own` makes the plan, and `planner`, which may know more formats, says what it costs."""
         if rung == _RUNGS:
-            return self._plan(dict.fromkeys(self._units, NumberFormat.FP32), planner)
+            return self._plan(Kernels(dict.fromkeys(self._units, NumberFormat.FP32)), planner)
         price = _price(own, rung)
         return self._plan(own.plan(self._noise(planner), price) if rung else own.cheapest, planner)
 
-    def _plan(self, plan: UnitFormats, planner: Planner) -> Plan:
-        def quantize() -> GraphModule:
-            self._round_to_4_bits([unit for unit in plan if plan[unit] is NumberFormat.INT4])
-            return apply_plan(self._module, plan, self._ranges)
+    def _plan(self, plan: Kernels, planner: Planner) -> Plan:
+        formats, names = plan.formats, self.names
 
-        by_name = {self.names[unit.head]: precision for unit, precision in plan.items()}
-        is_exact = set(plan.values()) <= {NumberFormat.FP32}
-        return Plan(
+        def quantize() -> GraphModule:
+            self._round_to_4_bits([unit for unit in formats if formats[unit] is NumberFormat.INT4])
+            return apply_plan(*expanded(self._module, plan, self._ranges))
+
+        chosen = {
+            "formats": {names[unit.head]: precision for unit, precision in formats.items()},
+            "winograd": {names[unit.head]: tiling.stored for unit, tiling in plan.tilings.items()},
+        }
+        is_exact = set(formats.values()) <= {NumberFormat.FP32} and not plan.tilings
+        growth = (
+            it.bytes - layer_bytes(unit.head, formats[unit]) for unit, it in plan.tilings.items()
+        )
+        made = Plan(
             self._module,
-            {unit.output: precision for unit, precision in plan.items()},
-            self.made_by.model_copy(update={"formats": by_name}),
+            {unit.output: precision for unit, precision in formats.items()},
+            self.made_by.model_copy(update=chosen),
             partial(self._summary, plan, planner),
             quantize,
             None if is_exact else partial(self._simulated, plan, planner),
             planner.cost(plan),
-            plan_bytes(self._module, plan, planner.formats),
-            {**plan_bits(plan, planner.formats), **self.tables.bits},
+            plan_bytes(self._module, formats, planner.formats) + sum(growth),
+            {**plan_bits(formats, planner.formats), **self.tables.bits},
         )
+        self._kernels[made.key] = plan
+        return made
 
-    def _simulated(self, plan: UnitFormats, planner: Planner) -> Judgement:
+    def _simulated(self, plan: Kernels, planner: Planner) -> Judgement:
         """The cheapest plan gets every call, which shows the calls that are most fragile."""
-        if (key := tuple(plan.values())) not in self._judgements:
-            if NumberFormat.INT4 in key:
+        if plan.key not in self._judgements:
+            if NumberFormat.INT4 in plan.formats.values():
                 self._round_to_4_bits(planner.units_with(NumberFormat.INT4))
             run, hasty = Simulator(self._module, plan, self._ranges).run, plan != planner.cheapest
-            self._judgements[key] = self._judge.simulated(self._module, run, hasty=hasty)
-        return self._judgements[key]
+            self._judgements[plan.key] = self._judge.simulated(self._module, run, hasty=hasty)
+        return self._judgements[plan.key]
 
     def _passed(self, plan: Plan, need_db: float) -> bool:
-        known = self._judgements.get(tuple(plan.precisions.values()))
+        known = self._judgements.get(self._kernels[plan.key].key)
         return plan.is_exact or (known is not None and known.headroom_db >= need_db)
 
     def _noise(self, planner: Planner) -> Noise:
-        if (in_int4 := frozenset(planner.units_with(NumberFormat.INT4))) not in self._noises:
+        if (key := _optional_kernels(planner)) not in self._noises:
             self._round_to_4_bits(planner.units_with(NumberFormat.INT4))
             cheapest = self._simulated(planner.cheapest, planner)
             probes = map(self._judge.schedule.standalone, self._probes(cheapest.fragile_calls))
             with step("Estimating what each rounding does to the outputs"):
-                self._noises[in_int4] = estimate_noise(
+                self._noises[key] = estimate_noise(
                     self._module,
                     self._units,
+                    [tiling for offers in planner.offers.values() for tiling in offers],
                     self._ranges,
                     list(probes),
                     error_directions(self._judge, cheapest.collapses),
                     planner.formats,
                     coherent=GPTQ in self.made_by.passes,
                 )
-        return self._noises[in_int4]
+        return self._noises[key]
 
     def _probes(self, fragile_first: tuple[int, ...]) -> list[int]:
         """Takes the calls that are nearest to a floor, and a typical one."""
@@ -199,15 +225,21 @@ class Variant:
         samples = schedule.calibration if schedule.held_out else None
         round_layers(self._module, [unit.head for unit in units], samples, schedule.rounded)
 
-    def _summary(self, plan: UnitFormats, planner: Planner) -> PlanSummary:
-        layers = {unit.head: plan[unit] for unit in plan if not unit.head.meta.get(FLOAT_ONLY)}
-        noise = self._noises.get(frozenset(planner.units_with(NumberFormat.INT4)))
+    def _summary(self, plan: Kernels, planner: Planner) -> PlanSummary:
+        units = (unit for unit in plan.formats if not unit.head.meta.get(FLOAT_ONLY))
+        layers = {unit.head: plan.of_weights(unit) for unit in units}
+        noise = self._noises.get(_optional_kernels(planner))
         return PlanSummary(
             layer_precisions=multiply_add_shares(layers),
             embedding_precisions=self.tables.precisions,
             float_regions=float_regions(plan, planner, noise),
             equalized=self.graph.layers,
         )
+
+
+def _optional_kernels(planner: Planner) -> frozenset[object]:
+    """Noise is estimated only for the 4-bit layers and the Winograd forms that are on offer."""
+    return frozenset(planner.units_with(NumberFormat.INT4)).union(*planner.offers.values())
 
 
 def _price(planner: Planner, rung: int) -> float:
