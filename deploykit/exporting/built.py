@@ -49,9 +49,7 @@ class Built:
 
     @property
     def formats(self) -> set[NumberFormat]:
-        plans = self.plans.values()
-        products = {form.products for plan in plans for form in plan.stored.winograd.values()}
-        return products.union(*(plan.precisions.values() for plan in plans))
+        return {each for plan in self.plans.values() for each in plan.precisions.values()}
 
     @cached_property
     def summaries(self) -> dict[str, PlanSummary]:

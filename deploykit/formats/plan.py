@@ -11,9 +11,8 @@ WINOGRAD = "winograd"  # The name of the rule that allows these forms.
 
 
 class WinogradForm(Record):
-    """The transforms run in the format that the plan has for the layer."""
-
-    tile: tuple[int, int]
+    tile: tuple[int, int]  # So many results along the height and the width share their products.
+    transforms: NumberFormat
     products: NumberFormat
 
 

@@ -24,8 +24,9 @@ from deploykit.support.progress import step
 # it must see the final weights.
 EQUALIZATION, GPTQ = "equalization", "gptq"
 _USUAL_SAMPLES, _MOST_SAMPLES = 32, 128  # More change little, and each takes a pass or several.
-# GPTQ's time follows the size of the layers' covariances. This many values take about 20 s.
-_AFFORDABLE_VALUES = 25e6
+# GPTQ's time follows the size of the layers' covariances. This many values take about 25 s, and
+# are enough for ResNet-50.
+_AFFORDABLE_VALUES = 150e6
 _QUICK_MULTIPLY_ADDS = 2e9  # Up to this size, a backward pass for each sample takes under a second.
 
 
@@ -56,12 +57,12 @@ class Passes:
         graph = Equalized(copy_module(module) if self.compensates else module)
         if EQUALIZATION in self.names:
             with step("Evening out channels") as note:
-                graph = balance(graph.module, self._samples())
-                graph = graph.then(rebase_heads(graph.module, self._samples()))
+                graph = balance(graph.module, self.samples())
+                graph = graph.then(rebase_heads(graph.module, self.samples()))
                 is_quick = multiply_adds(module) <= _QUICK_MULTIPLY_ADDS
                 if self.compensates and (is_quick or self.is_thorough):
-                    note_importance(graph.module, self._samples(), note)
-                centred = centre_norms(graph.module, self._samples(), compensated=self.compensates)
+                    note_importance(graph.module, self.samples(), note)
+                centred = centre_norms(graph.module, self.samples(), compensated=self.compensates)
                 graph = graph.then(centred)
         return self._rounded(graph)
 
@@ -69,7 +70,7 @@ class Passes:
         self, module: GraphModule, cost: Callable[[Node, Basis], float]
     ) -> dict[Node, list[Offer]]:
         with step("Looking for outlier channels"):
-            return find_offers(module, self._samples(), cost, compensated=self.compensates)
+            return find_offers(module, self.samples(), cost, compensated=self.compensates)
 
     def smoothed(self, graph: Equalized, bases: dict[Node, Basis]) -> Equalized:
         """Adds changes of basis that cost time to a graph that `apply` has returned."""
@@ -89,11 +90,11 @@ class Passes:
     def _rounded(self, graph: Equalized) -> Equalized:
         if self.compensates:
             with step("Rounding the weights so that their errors cancel") as note:
-                for node, rounded in compensated_layers(graph.module, self._samples, note).items():
+                for node, rounded in compensated_layers(graph.module, self.samples, note).items():
                     node.meta[ROUNDED] = rounded
         return graph
 
-    def _samples(self) -> Iterator[Tensors]:
+    def samples(self) -> Iterator[Tensors]:
         return islice(self.calibration(), _MOST_SAMPLES if self.is_thorough else _USUAL_SAMPLES)
 
 

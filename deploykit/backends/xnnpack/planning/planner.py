@@ -3,40 +3,27 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from heapq import nsmallest
 
 from torch.fx import Node
 
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
+from deploykit.backends.xnnpack.planning.beam import cheapest_kernels
 from deploykit.backends.xnnpack.planning.eligibility import find_choices
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.prices import Prices
 from deploykit.backends.xnnpack.planning.sensitivity import Noise
 from deploykit.backends.xnnpack.planning.storage import confusable_layers, layer_bytes
-from deploykit.backends.xnnpack.planning.tile_offers import Offers, TileOffers
-from deploykit.backends.xnnpack.planning.tilings import Kernels, Tiling
+from deploykit.backends.xnnpack.planning.tile_offers import Offers, TileOffers, growth_price
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.graph.memo import weight_digest
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.restrictions import Restriction
 
-_BEAM = 40  # So many mixes of formats for the live tensors are followed at once.
 # A precision that the user named is kept wherever accuracy allows, even where it is slower.
 _DISOBEDIENCE = 100
 _LEAST_INT4_GAIN = 0.03
-
-# The formats that a tensor exists in. The first is its producer's.
-Formats = tuple[NumberFormat, ...]
-State = tuple[Formats, ...]  # It has one entry for each live tensor.
-
-
-@dataclass(frozen=True)
-class _Path:
-    total: float
-    precision: NumberFormat = NumberFormat.FP32
-    tiling: Tiling | None = None
-    before: "_Path | None" = None
 
 
 class Planner:
@@ -59,7 +46,7 @@ class Planner:
                 self._forbid(unit, NumberFormat.INT8)
         self._prices, self._tiles = prices, tiles
         self.costs = {
-            (unit, precision): prices.unit(unit, precision)
+            (unit, precision): prices.cost(unit, Kernel.plain(precision))
             + formats.byte_price * layer_bytes(unit.head, precision)
             for unit in self.units
             for precision in self.choices[unit].precisions
@@ -72,7 +59,6 @@ class Planner:
         if formats.named is not NumberFormat.INT4:
             self._drop_needless_int4()
         self._penalties = {key: self._penalty(*key, formats.named) for key in self.costs}
-        self._last_use = {source: unit for unit in self.units for source in unit.inputs}
 
     @cached_property
     def cheapest(self) -> Kernels:
@@ -94,44 +80,38 @@ class Planner:
         )
 
     def plan(self, noise: Noise | None = None, price: float = 0.0) -> Kernels:
-        """Runs a beam search in program order, whose state is the formats of the live tensors."""
-        noise = noise or Noise()
-        live: list[Node] = []
-        beam: dict[State, _Path] = {(): _Path(0.0)}
-        for unit in self.units:
-            # The model's inputs and state are in fp32, and become live at their first use.
-            arriving = [source for source in unit.inputs if source not in live]
-            live += arriving
-            in_fp32 = ((NumberFormat.FP32,),) * len(arriving)
-            beam = {state + in_fp32: path for state, path in beam.items()}
-            kept = [
-                index for index, tensor in enumerate(live) if self._last_use[tensor] is not unit
-            ]
-            lives_on = unit.output in self._last_use
-            best: dict[State, _Path] = {}
-            for formats, path in self._extensions(unit, live, beam, noise, price):
-                state = tuple(formats[index] for index in kept)
-                state += ((path.precision.activations,),) if lives_on else ()
-                if state not in best or path.total < best[state].total:
-                    best[state] = path
-            beam = dict(nsmallest(_BEAM, best.items(), key=lambda item: item[1].total))
-            live = [live[index] for index in kept] + ([unit.output] if lives_on else [])
-        path, backwards = min(beam.values(), key=lambda path: path.total), []
-        while path.before is not None:
-            backwards.append(path)
-            path = path.before
-        steps = dict(zip(self.units, reversed(backwards), strict=True))
-        return Kernels(
-            {unit: step.precision for unit, step in steps.items()},
-            {unit: step.tiling for unit, step in steps.items() if step.tiling},
-        )
+        """Winograd forms pay for the bytes that they add to the plan that has none of them."""
+        noise, prices = noise or Noise(), self._prices
+
+        def conversion(tensor: Node, source: NumberFormat, result: NumberFormat) -> float:
+            return (
+                prices.conversion(tensor, source, result) + price * noise.of_tensor[tensor, result]
+            )
+
+        options = {
+            unit: {
+                it: self._price(unit, it) + price * noise.of(unit, it) for it in self._direct(unit)
+            }
+            for unit in self.units
+        }
+        direct = Kernels(cheapest_kernels(options, conversion))
+        if not any(self.offers.values()):
+            return direct
+        byte_price, charges = growth_price(prices, direct), dict[Kernel, float]()
+        for unit, offers in self.offers.items():
+            for it in offers:
+                added = prices.bytes(unit, it) - prices.bytes(unit, direct.of[unit])
+                charges[it] = byte_price * max(0.0, added)
+                options[unit][it] = self._price(unit, it) + price * noise.of(unit, it) + charges[it]
+        chosen = cheapest_kernels(options, conversion)
+        return Kernels(chosen, sum(charges.get(kernel, 0.0) for kernel in chosen.values()))
 
     def restricted(self, formats: AllowedFormats) -> "Planner":
         """The planner that these of its formats would give."""
         other = copy.copy(self)
         vars(other).pop("cheapest", None)
         other.offers = {
-            unit: {tiling: extra for tiling, extra in offers.items() if tiling.products in formats}
+            unit: [it for it in offers if it.precision in formats and it.activations in formats]
             for unit, offers in self.offers.items()
         }
         other.choices = {
@@ -145,9 +125,8 @@ class Planner:
 
     def cost(self, plan: Kernels) -> float:
         """What a plan costs, with its penalties and the price of the growth of tiled layers."""
-        own = (self._cost(unit, it, plan.tilings.get(unit)) for unit, it in plan.formats.items())
-        growth = (self.offers.get(unit, {}).get(it, 0.0) for unit, it in plan.tilings.items())
-        return sum(own) + sum(growth) + self._prices.conversions(plan.formats)
+        penalties = sum(self._penalty_of(*each) for each in plan.of.items())
+        return self._prices.total(plan) + penalties + plan.for_growth
 
     def _drop_needless_int4(self) -> None:
         """Four bits take long to round and are seldom exact enough, so they must promise a gain."""
@@ -169,43 +148,26 @@ class Planner:
     def units_with(self, precision: NumberFormat) -> list[Unit]:
         return [unit for unit in self.units if precision in self.choices[unit].precisions]
 
-    def _extensions(
-        self, unit: Unit, live: list[Node], beam: dict[State, _Path], noise: Noise, price: float
-    ) -> Iterator[tuple[list[Formats], _Path]]:
-        positions = [live.index(source) for source in unit.inputs]
-        conversion = self._prices.conversion
-        for precision in self.choices[unit].precisions:
-            activations = precision.activations
-            own, tiling = min(self._forms(unit, precision, noise, price), key=lambda it: it[0])
-            if unit.output in self._prices.results and activations is not NumberFormat.FP32:
-                own += conversion(unit.output, activations, NumberFormat.FP32)
-            for state, path in beam.items():
-                formats, total = list(state), path.total + own
-                for position in positions:
-                    if activations not in formats[position]:
-                        tensor = live[position]
-                        total += conversion(tensor, formats[position][0], activations)
-                        total += price * noise.of_tensor[tensor, activations]
-                        formats[position] += (activations,)
-                yield formats, _Path(total, precision, tiling, path)
+    def _direct(self, unit: Unit) -> Iterator[Kernel]:
+        precisions = self.choices[unit].precisions
+        yield from map(Kernel.plain, precisions)
+        if {NumberFormat.INT8_DYNAMIC, NumberFormat.FP16} <= set(precisions):
+            yield Kernel(NumberFormat.INT8_DYNAMIC, NumberFormat.FP16)
 
-    def _forms(
-        self, unit: Unit, precision: NumberFormat, noise: Noise, price: float
-    ) -> Iterator[tuple[float, Tiling | None]]:
-        """Yields the ways to run a unit that look alike to its neighbours, with their prices."""
-        own = self.costs[unit, precision] + self._penalties[unit, precision]
-        yield own + price * noise.of_unit[unit, precision], None
-        for tiling, for_growth in self.offers.get(unit, {}).items():
-            if tiling.transforms is precision:
-                own = self._cost(unit, precision, tiling) + for_growth
-                own += self.formats.byte_price * tiling.bytes
-                yield own + price * noise.of_tiling[tiling], tiling
+    def _price(self, unit: Unit, kernel: Kernel) -> float:
+        """Includes the conversion of a result of the model, but not the kernel's noise."""
+        prices, activations = self._prices, kernel.activations
+        price = prices.cost(unit, kernel) + self._penalty_of(unit, kernel)
+        if unit.output in prices.results and activations is not NumberFormat.FP32:
+            price += prices.conversion(unit.output, activations, NumberFormat.FP32)
+        return price + self.formats.byte_price * prices.bytes(unit, kernel)
 
-    def _cost(self, unit: Unit, precision: NumberFormat, tiling: Tiling | None) -> float:
-        if tiling is None:
-            return self._prices.unit(unit, precision) + self._penalties[unit, precision]
-        own = tiling.cost + self._prices.transposes(unit, precision)
-        return own + self._penalties[unit, tiling.products]
+    def _penalty_of(self, unit: Unit, kernel: Kernel) -> float:
+        """Winograd's int8 products are always dynamic, and serve a user who named static int8."""
+        kinds = [kernel.precision]
+        if kernel.tiling and kernel.precision.quantizes_weights:
+            kinds += [it for it in self.choices[unit].precisions if it is NumberFormat.INT8]
+        return min(self._penalties[unit, kind] for kind in kinds)
 
     def _penalty(self, unit: Unit, precision: NumberFormat, named: NumberFormat | None) -> float:
         weighted = unit.kind is Kind.LINEAR_MAP or (

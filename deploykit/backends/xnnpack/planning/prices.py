@@ -1,6 +1,5 @@
 """What each unit of a graph costs in each number format, and what the conversions between cost."""
 
-from collections.abc import Iterator
 from functools import cache
 
 from torch.fx import Graph, Node
@@ -13,35 +12,71 @@ from deploykit.backends.xnnpack.kernels.support import (
 )
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.kernels.work import delegated_work, outside_work
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
+from deploykit.backends.xnnpack.planning.storage import layer_bytes
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.nodes import elements, is_float, op_name, rank, variable_inputs
+
+_BYTES_OF_A_NODE = 400  # These describe it and its tensors in the file.
 
 
 class Prices:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
-        self.cpu, self.channels_last = cpu, channels_last_nodes(graph)
+        self.cpu, self._channels_last = cpu, channels_last_nodes(graph)
         self.results = set(filter(is_float, variable_inputs(graph.output_node())))
-        self.unit, self.conversion = cache(self._unit), cache(cpu.conversion)
+        self.cost, self.conversion = cache(self._cost), cache(cpu.conversion)
+        self.bytes = cache(self._bytes)
 
-    def conversions(self, plan: UnitFormats, edges: NumberFormat = NumberFormat.FP32) -> float:
-        """`edges` is the format of the graph's inputs and results."""
-        return sum(self.conversion(*each) for each in self._conversions(plan, edges))
-
-    def _conversions(
-        self, plan: UnitFormats, edges: NumberFormat
-    ) -> Iterator[tuple[Node, NumberFormat, NumberFormat]]:
-        made_in = {unit.output: precision.activations for unit, precision in plan.items()}
-        wanted = [(source, plan[unit].activations) for unit in plan for source in unit.inputs]
+    def total(self, plan: Kernels, edges: NumberFormat = NumberFormat.FP32) -> float:
+        """What a plan costs with its conversions. `edges` is the format of inputs and results."""
+        made_in = {unit.output: kernel.activations for unit, kernel in plan.of.items()}
+        wanted = [
+            (it, kernel.activations) for unit, kernel in plan.of.items() for it in unit.inputs
+        ]
         wanted += [(result, edges) for result in self.results]
-        for tensor, result in dict.fromkeys(wanted):
-            if (source := made_in.get(tensor, edges)) is not result:
-                yield tensor, source, result
+        conversions = (
+            self.conversion(tensor, source, result)
+            for tensor, result in dict.fromkeys(wanted)
+            if (source := made_in.get(tensor, edges)) is not result
+        )
+        return sum(self.cost(*each) for each in plan.of.items()) + sum(conversions)
+
+    def _bytes(self, unit: Unit, kernel: Kernel) -> float:
+        if not kernel.tiling:
+            return layer_bytes(unit.head, kernel.precision)
+        parts = Kernels.inside(kernel).formats
+        return sum(layer_bytes(part.head, parts[part]) + _BYTES_OF_A_NODE for part in parts)
+
+    def _cost(self, unit: Unit, kernel: Kernel) -> float:
+        precision, activations, tiling = kernel
+        if tiling:
+            inner = Prices(tiling.module.graph, self.cpu)
+            inner._channels_last.add(tiling.input)
+            return inner.total(Kernels.inside(kernel), activations) + self._transposes(unit, kernel)
+        if unit.kind is Kind.OUTSIDE:
+            return self.cpu.cost(outside_work(unit.head)) + self.cpu.partition_cost
+        if precision is NumberFormat.INT8_DYNAMIC:
+            return self._dynamic(unit, activations) + self._transposes(unit, kernel)
+        return self._unit(unit, precision) + self._transposes(unit, kernel)
+
+    def _dynamic(self, unit: Unit, activations: NumberFormat) -> float:
+        """The input is read twice, for its range and to be quantized.
+
+        The cost of a matrix product from fp32 includes that. One from fp16 has no entry of its own,
+        as its kernel has the inner loop of the static one.
+        """
+        work, is_half = (
+            delegated_work(unit.head, channels_last=True),
+            activations is NumberFormat.FP16,
+        )
+        passes = 2 if is_half or work.kernel == "igemm" else 0
+        quantizing = passes * self.conversion(unit.inputs[0], activations, NumberFormat.INT8)
+        return quantizing + self.cpu.cost(
+            work, NumberFormat.INT8 if is_half else NumberFormat.INT8_DYNAMIC
+        )
 
     def _unit(self, unit: Unit, precision: NumberFormat) -> float:
         cpu, head = self.cpu, unit.head
-        if unit.kind is Kind.OUTSIDE:
-            return cpu.cost(outside_work(head)) + cpu.partition_cost
         if precision is NumberFormat.INT8 and unit.kind in (Kind.TABLE, Kind.GATED_TABLE):
             return cpu.stream("table", elements(head), precision)
         if precision is NumberFormat.FP32 and all(map(is_mean_of_squares, head.users)):
@@ -51,24 +86,24 @@ class Prices:
         fuses_clamp = unit.kind is Kind.LINEAR_MAP or precision is NumberFormat.INT8
         kernels = (head,) if fuses_clamp else unit.nodes
         cost = sum(
-            cpu.cost(delegated_work(node, channels_last=node in self.channels_last), precision)
+            cpu.cost(delegated_work(node, channels_last=node in self._channels_last), precision)
             for node in kernels
         )
         if precision is NumberFormat.FP16 and is_mean_of_squares(head):
             cost += cpu.stream("clamp", elements(unit.inputs[0]), precision)
-        return cost + self.transposes(unit, precision)
+        return cost
 
-    def transposes(self, unit: Unit, precision: NumberFormat) -> float:
+    def _transposes(self, unit: Unit, kernel: Kernel) -> float:
         """The cost of giving a unit its inputs in the layout that it requires."""
         wanted = requires_channels_last(unit.head)
         return sum(
-            self.cpu.stream("transpose", elements(source), precision.activations)
+            self.cpu.stream("transpose", elements(source), kernel.activations)
             for source in (() if wanted is None else unit.inputs)
-            if rank(source) == 4 and (source in self.channels_last) != wanted
+            if rank(source) == 4 and (source in self._channels_last) != wanted
         )
 
     def _is_folded_padding(self, node: Node) -> bool:
-        if op_name(node) != "constant_pad_nd" or node not in self.channels_last:
+        if op_name(node) != "constant_pad_nd" or node not in self._channels_last:
             return False
         widths, *value = node.args[1:]
         assert isinstance(widths, list | tuple)

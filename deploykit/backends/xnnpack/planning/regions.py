@@ -1,9 +1,9 @@
 """Says which layers of a plan did not get their cheapest format, and why."""
 
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
+from deploykit.backends.xnnpack.planning.kernels import Kernels
 from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.backends.xnnpack.planning.sensitivity import Noise
-from deploykit.backends.xnnpack.planning.tilings import Kernels
 from deploykit.formats.manifest import FloatRegion
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.plan import KEPT_BY_RECIPE
@@ -13,8 +13,7 @@ from deploykit.graph.nodes import FLOAT_ONLY, label
 def float_regions(plan: Kernels, planner: Planner, noise: Noise | None) -> tuple[FloatRegion, ...]:
     """The most sensitive come first. A plan that is replayed has no estimate of its noise."""
     found: dict[str, tuple[float, FloatRegion]] = {}
-    for unit in plan.formats:
-        precision = plan.of_weights(unit)
+    for unit, precision in plan.formats.items():
         name, reason = label(unit.head), _reason(unit, precision, planner, noise)
         if reason and (unit.kind is Kind.LINEAR_MAP or name not in found):
             share, text = reason
@@ -26,7 +25,7 @@ def _reason(
     unit: Unit, precision: NumberFormat, planner: Planner, noise: Noise | None
 ) -> tuple[float, str] | None:
     """Returns the share of the allowed error saved by leaving the cheapest format, and why."""
-    choices, wanted = planner.choices[unit], planner.cheapest.of_weights(unit)
+    choices, wanted = planner.choices[unit], planner.cheapest.formats[unit]
     had_choice = unit.kind is Kind.LINEAR_MAP or not planner.formats.keeps_activations
     if choices.restriction and had_choice and unit.kind is not Kind.OUTSIDE:
         return 0.0, choices.restriction

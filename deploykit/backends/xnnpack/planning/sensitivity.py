@@ -5,7 +5,7 @@ strongly an error there reaches them. The cost is linear in the model's depth.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -18,9 +18,9 @@ from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.lowering.half import FP16_RELATIVE_NOISE, SMALLEST_FP16
 from deploykit.backends.xnnpack.lowering.quantize import rounded_layer
 from deploykit.backends.xnnpack.planning.half_sums import summation_error
+from deploykit.backends.xnnpack.planning.kernels import Kernel
 from deploykit.backends.xnnpack.planning.qparams import own_qparams
 from deploykit.backends.xnnpack.planning.simulator import simulator_of
-from deploykit.backends.xnnpack.planning.tilings import Tiling
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import LinearMap
@@ -50,13 +50,16 @@ class Noise:
     def __init__(self) -> None:
         self.of_tensor: dict[tuple[Node, NumberFormat], float] = defaultdict(float)
         self.of_unit: dict[tuple[Unit, NumberFormat], float] = defaultdict(float)
-        self.of_tiling: dict[Tiling, float] = defaultdict(float)
+        self.of_tiled: dict[Kernel, float] = defaultdict(float)
+
+    def of(self, unit: Unit, kernel: Kernel) -> float:
+        return self.of_tiled[kernel] if kernel.tiling else self.of_unit[unit, kernel.precision]
 
 
 def estimate_noise(
     module: GraphModule,
     units: Sequence[Unit],
-    tilings: Collection[Tiling],
+    offers: Mapping[Unit, Sequence[Kernel]],
     ranges: Ranges,
     samples: Sequence[Tensors],
     direction: Direction,
@@ -107,7 +110,7 @@ def estimate_noise(
         tally = kind(noise, detached, sensitivity, kept, ranges, weight, rounded_layers)
         with torch.no_grad():
             tally.add_linears(units) if only_linears else tally.add(units)
-            tally.add_tilings(it for it in tilings if it.products is not NumberFormat.FP32)
+            tally.add_tiled(offers)
 
     for sample in samples:
         add(sample)
@@ -163,11 +166,12 @@ class _Tally:
                 for precision, share in self._within(unit).items():
                     self.noise.of_unit[unit, precision] += share
 
-    def add_tilings(self, tilings: Iterable[Tiling]) -> None:
-        for tiling in tilings:
-            unit = tiling.expansion.unit
-            error = simulator_of(tiling).run(self.values[unit.inputs[0]]) - self.values[unit.output]
-            self.noise.of_tiling[tiling] += self._share_of_actual(unit.output, error)
+    def add_tiled(self, offers: Mapping[Unit, Sequence[Kernel]]) -> None:
+        for unit, kernels in offers.items():
+            x, exact = self.values[unit.inputs[0]], self.values[unit.output]
+            for kernel in (it for it in kernels if it.precision is not NumberFormat.FP32):
+                error = simulator_of(kernel).run(x) - exact
+                self.noise.of_tiled[kernel] += self._share_of_actual(unit.output, error)
 
     def add_linears(self, units: Sequence[Unit]) -> None:
         for unit in units:

@@ -11,8 +11,8 @@ from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.lowering.half import SMALLEST_FP16
 from deploykit.backends.xnnpack.lowering.quantize import rounded_layer
 from deploykit.backends.xnnpack.planning.half_sums import summation_error
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.qparams import assign_qparams
-from deploykit.backends.xnnpack.planning.tilings import Kernels, Tiling
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import constant_inputs, first_input, is_float, op_name
@@ -26,7 +26,7 @@ class Simulator(Interpreter):
     def __init__(self, module: GraphModule, kernels: Kernels, ranges: Ranges) -> None:
         super().__init__(module)
         plan = kernels.formats
-        self._tiled = {unit: simulator_of(it) for unit, it in kernels.tilings.items()}
+        self._tiled = {unit: simulator_of(kernel) for unit, kernel in kernels.tiled.items()}
         self._plan, self._qparams = plan, assign_qparams(plan, ranges)
         self._units = {node: unit for unit in plan for node in unit.nodes}
         self._in_int8 = {unit.output for unit in plan if plan[unit] is NumberFormat.INT8}
@@ -83,5 +83,7 @@ class Simulator(Interpreter):
         return torch.nn.functional.hardshrink(result.half().float(), SMALLEST_FP16)
 
 
-def simulator_of(tiling: Tiling) -> Simulator:
-    return Simulator(tiling.expansion.module, Kernels(tiling.formats), tiling.expansion.ranges)
+def simulator_of(kernel: Kernel) -> Simulator:
+    """Simulates a layer in Winograd's form. No tensor in there has a fixed scale."""
+    assert kernel.tiling is not None
+    return Simulator(kernel.tiling.module, Kernels.inside(kernel), {})

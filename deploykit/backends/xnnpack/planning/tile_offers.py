@@ -1,16 +1,17 @@
-"""Finds the Winograd forms that are worth offering to the planner, by their cycles and bytes."""
+"""Finds the Winograd forms that are worth offering to the planner."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from torch.fx import GraphModule
 
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
-from deploykit.backends.xnnpack.planning.eligibility import Choices, scales_are_in_reach
+from deploykit.backends.xnnpack.planning.eligibility import Choices
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.prices import Prices
-from deploykit.backends.xnnpack.planning.storage import layer_bytes
-from deploykit.backends.xnnpack.planning.tilings import Expansion, Tiling, calibrate_products
+from deploykit.backends.xnnpack.planning.tiling import Tiling, with_tilings
 from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.plan import WinogradForm
 from deploykit.frontend.structure import Tensors
@@ -18,7 +19,10 @@ from deploykit.graph import winograd
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import FLOAT_ONLY, generic_shape, shape
 from deploykit.quantization.calibration import Ranges
+from deploykit.quantization.int8 import ROUNDED
 from deploykit.quantization.restrictions import FP16_PEAK
+from deploykit.quantization.rounding.int8 import compensated_layers
+from deploykit.support.progress import step
 
 # Each amplifies rounding errors more than the one before it. Tiles of six were never the cheapest.
 _TILES = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (4, 4))
@@ -30,9 +34,15 @@ _GROWTH_FOR_TIME, _FREE_BYTES = 8, 2e6
 # With several threads, every op wakes the others and waits for them. This is that cost, in
 # entries into a partition.
 _HANDOVER = 3
+_LEAST_OPS = 5  # A form has at least this many for each result along a side of its tile.
 
-Offers = Mapping[Unit, Mapping[Tiling, float]]  # Each has the price of the bytes that it adds.
-_Pair = tuple[NumberFormat, NumberFormat]  # The formats of the transforms and of the products.
+Offers = Mapping[Unit, Sequence[Kernel]]
+
+
+def growth_price(prices: Prices, plan: Kernels) -> float:
+    """What a Winograd form must save for each byte that it adds to a file with this plan."""
+    size = sum(prices.bytes(*each) for each in plan.of.items())
+    return prices.total(plan) / (size + _FREE_BYTES) / _GROWTH_FOR_TIME
 
 
 def may_be_tiled(unit: Unit) -> bool:
@@ -54,95 +64,81 @@ class TileOffers:
         ranges: Ranges,
         samples: Callable[[], Iterable[Tensors]],
     ) -> None:
+        """The products of a layer with compensated rounding get that too, from `samples`."""
         self._module, self._prices, self._ranges, self._samples = module, prices, ranges, samples
-        self._tilings: dict[tuple[Unit, winograd.Tile, _Pair], Tiling] = {}
+        self._tiling = cache(lambda unit, tile: Tiling(unit, _layer(unit), tile))
+        self._rounded = set[Tiling]()
 
     def offers(self, choices: Mapping[Unit, Choices], units: Collection[Unit]) -> Offers:
         """Layers that are alike in their sizes get the same forms, which are compared only once."""
-        byte_price = cache(lambda precision: self._byte_price(choices, precision))
-        best: dict[object, dict[tuple[winograd.Tile, _Pair], float]] = {}
-        offers: dict[Unit, dict[Tiling, float]] = {}
+        # Bytes are cheapest in the largest plan, so what does not pay there pays nowhere.
+        in_fp32 = Kernels(dict.fromkeys(choices, Kernel.plain(NumberFormat.FP32)))
+        byte_price, best = growth_price(self._prices, in_fp32), dict[str, list[WinogradForm]]()
+        offers: dict[Unit, list[Kernel]] = {}
         for unit in filter(may_be_tiled, units):
             precisions, source = choices[unit].precisions, unit.inputs[0]
             sizes = (shape(source), generic_shape(source), shape(unit.head.all_input_nodes[1]))
             if (key := repr((sizes, unit.head.args[3:], len(unit.nodes), precisions))) not in best:
-                best[key] = dict(self._worthwhile(unit, precisions, byte_price))
-            offers[unit] = {self._tiling(unit, *form): extra for form, extra in best[key].items()}
-        usable = self._usable([tiling for found in offers.values() for tiling in found])
-        return {unit: {it: of[it] for it in of if it in usable} for unit, of in offers.items()}
+                best[key] = list(self._worthwhile(unit, precisions, byte_price))
+            fitting = (form for form in best[key] if self._is_in_range(unit, form))
+            offers[unit] = [self._kernel(unit, form) for form in fitting]
+        self._round(kernel for found in offers.values() for kernel in found)
+        return offers
 
     def replayed(
-        self,
-        choices: Mapping[Unit, Choices],
-        forms: Mapping[Unit, tuple[NumberFormat, WinogradForm]],
-    ) -> dict[Unit, Tiling]:
-        """Takes each layer's format and stored form. Leaves out those that no longer fit."""
-        tilings = {
-            unit: self._tiling(unit, form.tile, (precision, form.products))
-            for unit, (precision, form) in forms.items()
-            if may_be_tiled(unit) and form.tile in _tiles(_layer(unit))
-            if (precision, form.products) in _pairs(choices[unit].precisions)
+        self, choices: Mapping[Unit, Choices], forms: Mapping[Unit, WinogradForm]
+    ) -> dict[Unit, Kernel]:
+        """Leaves out the stored forms that no longer fit their layers."""
+        kernels = {
+            unit: self._kernel(unit, form)
+            for unit, form in forms.items()
+            if may_be_tiled(unit) and form in _forms(_layer(unit), choices[unit].precisions)
+            if self._is_in_range(unit, form)
         }
-        usable = self._usable(tilings.values())
-        return {unit: tiling for unit, tiling in tilings.items() if tiling in usable}
+        self._round(kernels.values())
+        return kernels
 
-    def _tiling(self, unit: Unit, tile: winograd.Tile, pair: _Pair) -> Tiling:
-        if (key := (unit, tile, pair)) not in self._tilings:
-            alike = (it.expansion for known, it in self._tilings.items() if known[:2] == key[:2])
-            expansion = next(alike, None) or Expansion(unit, _layer(unit), tile, self._prices.cpu)
-            self._tilings[key] = Tiling(expansion, *pair)
-        return self._tilings[key]
+    def _kernel(self, unit: Unit, form: WinogradForm) -> Kernel:
+        return Kernel(form.products, form.transforms, self._tiling(unit, form.tile))
 
     def _worthwhile(
-        self,
-        unit: Unit,
-        precisions: Collection[NumberFormat],
-        byte_price: Callable[[NumberFormat], float],
-    ) -> Iterator[tuple[tuple[winograd.Tile, _Pair], float]]:
-        layer, prices = _layer(unit), self._prices
-        direct = {it: prices.unit(unit, it) - prices.transposes(unit, it) for it in precisions}
-        expansion = cache(lambda tile: Expansion(unit, layer, tile, prices.cpu))
+        self, unit: Unit, precisions: Collection[NumberFormat], byte_price: float
+    ) -> Iterator[WinogradForm]:
+        layer, prices, limits = _layer(unit), self._prices, dict[Kernel, float]()
         handover = _HANDOVER * prices.cpu.partition_cost
-        for pair in _pairs(precisions):
-            found, limit = [], direct[pair[1]]
-            # With both axes tiled, int8 is too inexact, and one scale would serve all groups.
-            for tile in (it for it in _tiles(layer) if 1 in it or pair[1] is not NumberFormat.INT8):
-                if limit < 2 * handover * sum(tile):  # This spares building what cannot pay.
-                    continue
-                tiling = Tiling(expansion(tile), *pair)
-                if tiling.cost + 2 * handover * len(tiling.formats) > direct[pair[1]]:
-                    continue  # It would be slower on two threads.
-                slower = (each for each, cost in direct.items() if cost > tiling.cost)
-                displaced = min(slower, key=lambda each: layer_bytes(unit.head, each))
-                added = max(0.0, tiling.bytes - layer_bytes(unit.head, displaced))
-                extra = added * byte_price(displaced)
-                if tiling.cost + extra < _WORTHWHILE * limit:
-                    found.append(((tile, pair), extra))
-                    limit = tiling.cost + extra
-            yield from found[-1:] if pair[1] is NumberFormat.FP32 else found
+        for form in _forms(layer, precisions):
+            direct = Kernel(form.products, form.transforms)
+            if prices.cost(unit, direct) < 2 * handover * _LEAST_OPS * sum(form.tile):
+                continue  # This spares building what the next test would reject.
+            kernel = self._kernel(unit, form)
+            cost, ops = prices.cost(unit, kernel), len(Kernels.inside(kernel).of)
+            if cost + 2 * handover * ops > prices.cost(unit, direct):
+                continue  # It would be slower on two threads.
+            cost += byte_price * (prices.bytes(unit, kernel) - prices.bytes(unit, direct))
+            if cost < _WORTHWHILE * limits.get(direct, prices.cost(unit, direct)):
+                limits[direct] = cost
+                yield form
 
-    def _byte_price(self, choices: Mapping[Unit, Choices], wanted: NumberFormat) -> float:
-        """What a byte is worth in a plan that has the `wanted` format wherever it can."""
-        cost, size = 0.0, _FREE_BYTES
-        for unit, own in choices.items():
-            precision = wanted if wanted in own.precisions else NumberFormat.FP32
-            cost += self._prices.unit(unit, precision)
-            size += layer_bytes(unit.head, precision)
-        return cost / size / _GROWTH_FOR_TIME
-
-    def _usable(self, tilings: Collection[Tiling]) -> set[Tiling]:
-        calibrate_products(self._module, tilings, self._samples())
-        return set(filter(self._is_in_range, tilings))
-
-    def _is_in_range(self, tiling: Tiling) -> bool:
-        expansion, unit = tiling.expansion, tiling.expansion.unit
+    def _is_in_range(self, unit: Unit, form: WinogradForm) -> bool:
+        """A mask's infinity would spread over its whole tile, and become NaN there."""
         peak = max(self._ranges[node].peak for node in (*unit.inputs, unit.head))
-        peak *= winograd.largest_gain(_layer(unit), expansion.tile)
-        # A mask's infinity would spread over its whole tile, and become NaN there.
-        if not peak < (FP16_PEAK if tiling.transforms is NumberFormat.FP16 else math.inf):
-            return False
-        in_int8 = (it for it, precision in tiling.formats.items() if precision is NumberFormat.INT8)
-        return all(scales_are_in_reach(it, expansion.ranges) for it in in_int8)
+        most = FP16_PEAK if form.transforms is NumberFormat.FP16 else math.inf
+        return peak * winograd.largest_gain(_layer(unit), form.tile) < most
+
+    def _round(self, kernels: Iterable[Kernel]) -> None:
+        """Each size of tile takes one copy of the model, in which only the products are new."""
+        by_tile = defaultdict[winograd.Tile, set[Tiling]](set)
+        for precision, _, tiling in kernels:
+            if tiling and precision.quantizes_weights and ROUNDED in tiling.unit.head.meta:
+                by_tile[tiling.tile] |= {tiling} - self._rounded
+        for tilings in filter(None, by_tile.values()):
+            module, twins = with_tilings(self._module, tilings)
+            with step("Rounding the weights of Winograd's forms") as note:
+                found = compensated_layers(module, self._samples, note)
+            for product in (node for tiling in tilings for node in tiling.products):
+                if twins[product] in found:
+                    product.meta[ROUNDED] = found[twins[product]]
+            self._rounded |= tilings
 
 
 def _layer(unit: Unit) -> LinearMap:
@@ -151,8 +147,14 @@ def _layer(unit: Unit) -> LinearMap:
     return layer
 
 
-def _pairs(precisions: Collection[NumberFormat]) -> list[_Pair]:
-    """Transforms are never in int8, whose sums are no faster than those in float."""
+def _forms(layer: LinearMap, precisions: Collection[NumberFormat]) -> Iterator[WinogradForm]:
+    """Transforms are always in float, as int8 sums are no faster.
+
+    Int8 products are dynamic, so that their results are not rounded before they cancel. With both
+    axes tiled they would be too inexact, and one scale would have to serve all their groups.
+    """
     floats = [each for each in (NumberFormat.FP32, NumberFormat.FP16) if each in precisions]
-    in_int8 = [(floats[-1], NumberFormat.INT8)] if NumberFormat.INT8 in precisions else []
-    return [*zip(floats, floats, strict=True), *in_int8]
+    for tile in _tiles(layer):
+        yield from (WinogradForm(tile=tile, transforms=each, products=each) for each in floats)
+        if 1 in tile and NumberFormat.INT8_DYNAMIC in precisions:
+            yield WinogradForm(tile=tile, transforms=floats[-1], products=NumberFormat.INT8_DYNAMIC)

@@ -11,22 +11,24 @@ from deploykit.backends.interface import Ladder, Plan
 from deploykit.backends.xnnpack.kernels.cost import Cpu
 from deploykit.backends.xnnpack.kernels.units import Unit, find_units
 from deploykit.backends.xnnpack.lowering.quantize import apply_plan
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.backends.xnnpack.planning.prices import Prices
+from deploykit.backends.xnnpack.planning.qparams import UnitFormats
 from deploykit.backends.xnnpack.planning.regions import float_regions
 from deploykit.backends.xnnpack.planning.sensitivity import Noise, estimate_noise
 from deploykit.backends.xnnpack.planning.simulator import Simulator
-from deploykit.backends.xnnpack.planning.storage import layer_bytes, plan_bits, plan_bytes
+from deploykit.backends.xnnpack.planning.storage import plan_bits, plan_bytes
 from deploykit.backends.xnnpack.planning.tile_offers import TileOffers
-from deploykit.backends.xnnpack.planning.tilings import Kernels, expanded
+from deploykit.backends.xnnpack.planning.tiling import with_tilings
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
-from deploykit.formats.plan import MethodPlan, PlanMismatchError
+from deploykit.formats.plan import MethodPlan, PlanMismatchError, WinogradForm
 from deploykit.graph.linear_maps import multiply_add_shares, multiply_adds
 from deploykit.graph.nodes import FLOAT_ONLY, stable_names
 from deploykit.quantization.calibration import Ranges, calibrate, calibrate_sequence
 from deploykit.quantization.embeddings import Embeddings
-from deploykit.quantization.passes import GPTQ
+from deploykit.quantization.passes import GPTQ, Passes
 from deploykit.quantization.restrictions import ON_ARM, Restriction, find_restrictions
 from deploykit.quantization.rounding.int4 import round_layers
 from deploykit.quantization.transforms.bases import Equalized
@@ -66,9 +68,8 @@ class Variant:
         self.names = stable_names(unit.head for unit in self._units)
         self._ranges: Ranges = {}
         self._prices = Prices(self._module.graph, setting.cpu)
-        self._tiles = TileOffers(
-            self._module, self._prices, self._ranges, self._judge.schedule.calibration
-        )
+        passes = Passes((), self._judge.schedule.distinct_calibration, setting.is_thorough)
+        self._tiles = TileOffers(self._module, self._prices, self._ranges, passes.samples)
         self._ladders: dict[object, tuple[Planner, list[Ladder]]] = {}
         self._noises: dict[object, Noise] = {}
         self._judgements: dict[object, Judgement] = {}
@@ -100,15 +101,12 @@ class Variant:
                 raise PlanMismatchError(
                     f"{self.names[unit.head]} cannot be {precision}, as {reason}"
                 )
-        forms = {
-            unit: (precision, self.made_by.winograd[name])
-            for unit, precision in plan.items()
-            if (name := self.names[unit.head]) in self.made_by.winograd
-        }
-        tilings = self._tiles.replayed(planner.possible, forms)
-        if unfit := sorted(self.made_by.winograd.keys() - {self.names[it.head] for it in tilings}):
+        named = {self.names[unit.head]: unit for unit in self._units}
+        forms = {named[name]: form for name, form in self.made_by.winograd.items() if name in named}
+        tiled = self._tiles.replayed(planner.possible, forms)
+        if unfit := [name for name in self.made_by.winograd if named.get(name) not in tiled]:
             raise PlanMismatchError(f"{unfit[0]} cannot take that Winograd form")
-        return self._plan(Kernels(plan, tilings), planner)
+        return self._plan(Kernels({it: Kernel.plain(plan[it]) for it in plan} | tiled), planner)
 
     def _planned(self, formats: AllowedFormats) -> tuple[Planner, list[Ladder]]:
         barred = frozenset(self._setting.barred_from_fp16)
@@ -146,7 +144,9 @@ class Variant:
     def _rung(self, own: Planner, planner: Planner, rung: int) -> Plan:
         """`own` makes the plan, and `planner`, which may know more formats, says what it costs."""
         if rung == _RUNGS:
-            return self._plan(Kernels(dict.fromkeys(self._units, NumberFormat.FP32)), planner)
+            return self._plan(
+                Kernels(dict.fromkeys(self._units, Kernel.plain(NumberFormat.FP32))), planner
+            )
         price = _price(own, rung)
         return self._plan(own.plan(self._noise(planner), price) if rung else own.cheapest, planner)
 
@@ -155,19 +155,21 @@ class Variant:
 
         def quantize() -> GraphModule:
             self._round_to_4_bits([unit for unit in formats if formats[unit] is NumberFormat.INT4])
-            return apply_plan(*expanded(self._module, plan, self._ranges))
+            return apply_plan(*_expanded(self._module, plan, self._ranges))
 
         chosen = {
             "formats": {names[unit.head]: precision for unit, precision in formats.items()},
-            "winograd": {names[unit.head]: tiling.stored for unit, tiling in plan.tilings.items()},
+            "winograd": {names[unit.head]: _stored(kernel) for unit, kernel in plan.tiled.items()},
         }
-        is_exact = set(formats.values()) <= {NumberFormat.FP32} and not plan.tilings
+        is_exact = set(formats.values()) <= {NumberFormat.FP32} and not plan.tiled
+        sizes = self._prices.bytes
         growth = (
-            it.bytes - layer_bytes(unit.head, formats[unit]) for unit, it in plan.tilings.items()
+            sizes(unit, it) - sizes(unit, it._replace(tiling=None))
+            for unit, it in plan.tiled.items()
         )
         made = Plan(
             self._module,
-            {unit.output: precision for unit, precision in formats.items()},
+            {unit.output: _shown(kernel) for unit, kernel in plan.of.items()},
             self.made_by.model_copy(update=chosen),
             partial(self._summary, plan, planner),
             quantize,
@@ -201,7 +203,7 @@ class Variant:
                 self._noises[key] = estimate_noise(
                     self._module,
                     self._units,
-                    [tiling for offers in planner.offers.values() for tiling in offers],
+                    planner.offers,
                     self._ranges,
                     list(probes),
                     error_directions(self._judge, cheapest.collapses),
@@ -227,7 +229,7 @@ class Variant:
 
     def _summary(self, plan: Kernels, planner: Planner) -> PlanSummary:
         units = (unit for unit in plan.formats if not unit.head.meta.get(FLOAT_ONLY))
-        layers = {unit.head: plan.of_weights(unit) for unit in units}
+        layers = {unit.head: plan.formats[unit] for unit in units}
         noise = self._noises.get(_optional_kernels(planner))
         return PlanSummary(
             layer_precisions=multiply_add_shares(layers),
@@ -235,6 +237,34 @@ class Variant:
             float_regions=float_regions(plan, planner, noise),
             equalized=self.graph.layers,
         )
+
+
+def _shown(kernel: Kernel) -> NumberFormat:
+    """A tiled layer counts as fp16 if its transforms are, since they can fail on ARM."""
+    in_fp16 = kernel.tiling and kernel.activations is NumberFormat.FP16
+    return NumberFormat.FP16 if in_fp16 else kernel.precision
+
+
+def _stored(kernel: Kernel) -> WinogradForm:
+    assert kernel.tiling is not None
+    tile = kernel.tiling.tile
+    return WinogradForm(tile=tile, transforms=kernel.activations, products=kernel.precision)
+
+
+def _expanded(
+    module: GraphModule, plan: Kernels, ranges: Ranges
+) -> tuple[GraphModule, UnitFormats, Ranges]:
+    """Returns the graph in which the layers have their Winograd forms, with its plan and ranges."""
+    if not plan.tiled:
+        return module, plan.formats, ranges
+    result, twins = with_tilings(module, (it.tiling for it in plan.of.values() if it.tiling))
+    formats = dict[Unit, NumberFormat]()
+    for unit, kernel in plan.of.items():
+        parts = Kernels.inside(kernel).formats if kernel.tiling else {unit: kernel.precision}
+        formats |= {
+            Unit(it.kind, tuple(twins[node] for node in it.nodes)): parts[it] for it in parts
+        }
+    return result, formats, {twins[node]: seen for node, seen in ranges.items()}
 
 
 def _optional_kernels(planner: Planner) -> frozenset[object]:

@@ -1,0 +1,58 @@
+"""What the planner decides for a unit, and for a whole graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from deploykit.backends.xnnpack.kernels.units import Kind, Unit
+from deploykit.backends.xnnpack.planning.qparams import UnitFormats
+from deploykit.backends.xnnpack.planning.tiling import Tiling
+from deploykit.formats.number_format import NumberFormat
+
+
+class Kernel(NamedTuple):
+    """One way to run a unit. With a tiling, `precision` is the format of the products."""
+
+    precision: NumberFormat
+    # The format of the tensors that go in and come out, and of a tiling's transforms. A dynamic
+    # int8 layer can have them in fp32 or in fp16.
+    activations: NumberFormat
+    tiling: Tiling | None = None
+
+    @classmethod
+    def plain(cls, precision: NumberFormat) -> Self:
+        return cls(precision, precision.activations)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    of: Mapping[Unit, Kernel]
+    for_growth: float = field(default=0.0, compare=False)  # The price of the bytes of its tilings.
+
+    @classmethod
+    def inside(cls, kernel: Kernel) -> Self:
+        """The kernels of a tiling's own graph."""
+        assert kernel.tiling is not None
+        products, transform = kernel.tiling.products, Kernel.plain(kernel.activations)
+        by_kind = {Kind.OUTSIDE: Kernel.plain(NumberFormat.FP32)}  # Dynamic sizes bring such ops.
+        product = kernel._replace(tiling=None)
+        return cls(
+            {
+                unit: product if unit.head in products else by_kind.get(unit.kind, transform)
+                for unit in kernel.tiling.units
+            }
+        )
+
+    @cached_property
+    def formats(self) -> UnitFormats:
+        return {unit: kernel.precision for unit, kernel in self.of.items()}
+
+    @cached_property
+    def tiled(self) -> dict[Unit, Kernel]:
+        return {unit: kernel for unit, kernel in self.of.items() if kernel.tiling}
+
+    @cached_property
+    def key(self) -> object:
+        """Plans with equal keys give the same program."""
+        return (*self.formats.values(), *self.tiled.values())
