@@ -353,7 +353,9 @@ def _plainer_recipes(recipe: Recipe) -> dict[str, Recipe]:
 
 def _planned_rewrites(plan: MethodPlan) -> list[Rewrite]:
     """A kernel's name is its module's, a colon and its op."""
-    modules = tuple(name.rpartition(":")[0] or name for name in plan.winograd)
+    modules = tuple(
+        name.rpartition(":")[0] or name for name, form in plan.forms.items() if max(form.tile) > 1
+    )
     return [Rewrite(code=explain(WINOGRAD).code, rule=WINOGRAD, modules=modules)] if modules else []
 
 

@@ -7,11 +7,15 @@ from deploykit.support.documents import Record
 from deploykit.support.errors import BadInputError
 
 KEPT_BY_RECIPE = "the recipe's plan has it so"
-WINOGRAD = "winograd"  # The name of the rule that allows these forms.
+WINOGRAD = "winograd"  # The name of the rule that allows Winograd's forms.
 
 
-class WinogradForm(Record):
-    tile: tuple[int, int]  # So many results along the height and the width share their products.
+class LayerForm(Record):
+    """How a convolution is written in other ops."""
+
+    # In Winograd's form, so many results along the height and the width share their products. A
+    # tile of one result stands for a pointwise convolution that has all its pixels in one row.
+    tile: tuple[int, int]
     transforms: NumberFormat
     products: NumberFormat
 
@@ -26,7 +30,7 @@ class MethodPlan(Record):
     bases: dict[str, str] = Field(default_factory=dict)  # How smoothing changed each layer's input.
     tables: NumberFormat | None = None  # The format of large embedding tables.
     formats: dict[str, NumberFormat] = Field(default_factory=dict)  # By kernel.
-    winograd: dict[str, WinogradForm] = Field(default_factory=dict)  # By kernel too.
+    forms: dict[str, LayerForm] = Field(default_factory=dict)  # By kernel too.
 
 
 class StoredPlan(Record):

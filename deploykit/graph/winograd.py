@@ -181,14 +181,14 @@ def _steps(build: Builder, length: Size, more: int, stride: int) -> Size:
 def _interleaved(build: Builder, parts: Sequence[Node], axis: int, sizes: Sequence[Size]) -> Node:
     """With the channels last, parts that lie side by side are in the right order already."""
     if axis:
-        parts = [_reshaped(build, part, [*sizes[:2], None, 1]) for part in parts]
+        parts = [reshaped(build, part, [*sizes[:2], None, 1]) for part in parts]
     length = sizes[2 + axis]
     covered = build.times(_steps(build, length, 0, len(parts)), len(parts))
-    whole = _reshaped(build, build.cat(parts, 3), _with(sizes, 2 + axis, covered))
+    whole = reshaped(build, build.cat(parts, 3), _with(sizes, 2 + axis, covered))
     return whole if covered == length else build(aten.slice.Tensor, whole, 2 + axis, 0, length)
 
 
-def _reshaped(build: Builder, x: Node, sizes: Sequence[Size | None]) -> Node:
+def reshaped(build: Builder, x: Node, sizes: Sequence[Size | None]) -> Node:
     """None stands for the size that is left. The delegate takes only one size that is not fixed."""
     is_alone = sum(not isinstance(size, int) for size in sizes) == 1
     known = [-1 if it is None or (is_alone and isinstance(it, Node)) else it for it in sizes]

@@ -157,17 +157,23 @@ def _share_result(partition: _Partition, entry: Any) -> bool:
 
 
 def _write_fp16_at_once(partition: _Partition, entry: Any) -> bool:
-    """A dynamic int8 layer that reads fp16 has a kernel that also writes fp16."""
-    layer = partition.only_writer(entry, "FullyConnected", "Conv2d")
-    if not layer or partition.datatype(entry.xnode_union.output_id) != _FP16:
+    """A dynamic int8 convolution has a kernel that writes fp16.
+
+    XNNPACK makes a fully connected layer of a pointwise one. If that were to write fp16, the
+    runtime would move it and all that follows to fp32.
+    """
+    earlier = partition.only_writer(entry, "Conv2d")
+    if not earlier or partition.datatype(entry.xnode_union.output_id) != _FP16:
         return False
-    integers = layer.xnode_union.input1_id
-    if partition.datatype(integers) != XNNDatatype.xnn_datatype_qdint8:
-        return False
-    if partition.datatype(layer.xnode_union.filter_id) != XNNDatatype.xnn_datatype_qcint8:
-        return False
-    source = partition.writer[integers].xnode_union.input_id
-    return partition.datatype(source) == _FP16 and partition.absorb(layer, entry)
+    layer = earlier.xnode_union
+    reach = (
+        layer.kernel_height,
+        layer.kernel_width,
+        layer.subsampling_height,
+        layer.subsampling_width,
+    )
+    is_dynamic = partition.datatype(layer.input1_id) == XNNDatatype.xnn_datatype_qdint8
+    return is_dynamic and max(reach) > 1 and partition.absorb(earlier, entry)
 
 
 _STEPS = {

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.planning.qparams import UnitFormats
-from deploykit.backends.xnnpack.planning.tiling import Tiling
+from deploykit.backends.xnnpack.planning.tiling import ONE_ROW, Tiling
 from deploykit.formats.number_format import NumberFormat
 
 
@@ -16,9 +16,13 @@ class Kernel(NamedTuple):
 
     precision: NumberFormat
     # The format of the tensors that go in and come out, and of a tiling's transforms. A dynamic
-    # int8 layer can have them in fp32 or in fp16.
+    # int8 convolution can have them in fp32 or in fp16.
     activations: NumberFormat
     tiling: Tiling | None = None
+
+    @property
+    def is_winograd(self) -> bool:
+        return self.tiling is not None and self.tiling.tile != ONE_ROW
 
     @classmethod
     def plain(cls, precision: NumberFormat) -> Self:

@@ -17,6 +17,7 @@ from deploykit.backends.xnnpack.planning.sensitivity import Noise
 from deploykit.backends.xnnpack.planning.storage import confusable_layers, layer_bytes
 from deploykit.backends.xnnpack.planning.tile_offers import Offers, TileOffers, growth_price
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
+from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.memo import weight_digest
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.restrictions import Restriction
@@ -36,7 +37,7 @@ class Planner:
         restrictions: Mapping[Node, Sequence[Restriction]],
         tiles: TileOffers | None,
     ) -> None:
-        """Without `tiles`, no layer takes Winograd's form."""
+        """Without `tiles`, every layer keeps its own form."""
         self.units, self.formats = units, formats
         self.choices = find_choices(self.units, ranges, formats.formats, restrictions)
         layers = [unit for unit in self.units if unit.kind is Kind.LINEAR_MAP]
@@ -151,7 +152,8 @@ class Planner:
     def _direct(self, unit: Unit) -> Iterator[Kernel]:
         precisions = self.choices[unit].precisions
         yield from map(Kernel.plain, precisions)
-        if {NumberFormat.INT8_DYNAMIC, NumberFormat.FP16} <= set(precisions):
+        has_both = {NumberFormat.INT8_DYNAMIC, NumberFormat.FP16} <= set(precisions)
+        if has_both and (layer := LinearMap.of(unit.head)) and not layer.is_pointwise:
             yield Kernel(NumberFormat.INT8_DYNAMIC, NumberFormat.FP16)
 
     def _price(self, unit: Unit, kernel: Kernel) -> float:
@@ -165,7 +167,7 @@ class Planner:
     def _penalty_of(self, unit: Unit, kernel: Kernel) -> float:
         """Winograd's int8 products are always dynamic, and serve a user who named static int8."""
         kinds = [kernel.precision]
-        if kernel.tiling and kernel.precision.quantizes_weights:
+        if kernel.is_winograd and kernel.precision.quantizes_weights:
             kinds += [it for it in self.choices[unit].precisions if it is NumberFormat.INT8]
         return min(self._penalties[unit, kind] for kind in kinds)
 

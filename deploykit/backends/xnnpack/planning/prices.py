@@ -9,13 +9,22 @@ from deploykit.backends.xnnpack.kernels.support import (
     channels_last_nodes,
     is_mean_of_squares,
     requires_channels_last,
+    stays_channels_last,
 )
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.kernels.work import delegated_work, outside_work
 from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.storage import layer_bytes
 from deploykit.formats.number_format import NumberFormat
-from deploykit.graph.nodes import elements, is_float, op_name, rank, variable_inputs
+from deploykit.graph.nodes import (
+    elements,
+    first_input,
+    is_float,
+    only_user,
+    op_name,
+    rank,
+    variable_inputs,
+)
 
 _BYTES_OF_A_NODE = 400  # These describe it and its tensors in the file.
 
@@ -62,18 +71,12 @@ class Prices:
     def _dynamic(self, unit: Unit, activations: NumberFormat) -> float:
         """The input is read twice, for its range and to be quantized.
 
-        The cost of a matrix product from fp32 includes that. One from fp16 has no entry of its own,
-        as its kernel has the inner loop of the static one.
+        Only the table's entry for a plain matrix product includes that.
         """
-        work, is_half = (
-            delegated_work(unit.head, channels_last=True),
-            activations is NumberFormat.FP16,
-        )
-        passes = 2 if is_half or work.kernel == "igemm" else 0
+        work = delegated_work(unit.head, channels_last=True)
+        passes = 2 if work.kernel == "igemm" else 0
         quantizing = passes * self.conversion(unit.inputs[0], activations, NumberFormat.INT8)
-        return quantizing + self.cpu.cost(
-            work, NumberFormat.INT8 if is_half else NumberFormat.INT8_DYNAMIC
-        )
+        return quantizing + self.cpu.cost(work, NumberFormat.INT8_DYNAMIC)
 
     def _unit(self, unit: Unit, precision: NumberFormat) -> float:
         cpu, head = self.cpu, unit.head
@@ -83,6 +86,12 @@ class Prices:
             return 0.0  # Fused into the mean.
         if self._is_folded_padding(head):
             return 0.0
+        if (
+            op_name(head) == "reshape"
+            and stays_channels_last(head)
+            and only_user(first_input(head))
+        ):
+            return cpu.stream("copy", 0, precision)  # XNNPACK leaves the values where they are.
         fuses_clamp = unit.kind is Kind.LINEAR_MAP or precision is NumberFormat.INT8
         kernels = (head,) if fuses_clamp else unit.nodes
         cost = sum(

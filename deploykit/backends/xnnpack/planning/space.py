@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from deploykit.backends.interface import Plan, PlanSpace
 from deploykit.backends.xnnpack.kernels.units import find_units
 from deploykit.backends.xnnpack.lowering.legalize import legalize, limit_table_fusion
-from deploykit.backends.xnnpack.planning.tile_offers import may_be_tiled
+from deploykit.backends.xnnpack.planning.tile_offers import may_take_winograd_form
 from deploykit.backends.xnnpack.planning.variant import Setting, Variant
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
@@ -102,8 +102,8 @@ class XnnpackPlans(PlanSpace):
 
     def _tiled_in_fp32(self, formats: AllowedFormats, need_db: float) -> list[Plan]:
         """Returns the cheapest plan, if it gives any layer Winograd's form."""
-        units = find_units(self._legal(True).graph) if self._setting.may_tile else []
-        if need_db == math.inf or not any(map(may_be_tiled, units)):
+        units = find_units(self._legal(True).graph) if self._setting.with_winograd else []
+        if need_db == math.inf or not any(map(may_take_winograd_form, units)):
             return []
         cheapest = self._plain(True, None).ladders(formats)[0][0]
         return [] if cheapest.is_exact else [cheapest]

@@ -1,4 +1,4 @@
-"""Finds the Winograd forms that are worth offering to the planner."""
+"""Finds the forms of each convolution that are worth offering to the planner."""
 
 import math
 from collections import defaultdict
@@ -11,13 +11,13 @@ from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.planning.eligibility import Choices
 from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.prices import Prices
-from deploykit.backends.xnnpack.planning.tiling import Tiling, with_tilings
+from deploykit.backends.xnnpack.planning.tiling import ONE_ROW, Tiling, with_tilings
 from deploykit.formats.number_format import NumberFormat
-from deploykit.formats.plan import WinogradForm
+from deploykit.formats.plan import LayerForm
 from deploykit.frontend.structure import Tensors
 from deploykit.graph import winograd
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, generic_shape, shape
+from deploykit.graph.nodes import FLOAT_ONLY, generic_shape, is_static, rank, shape
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.int8 import ROUNDED
 from deploykit.quantization.restrictions import FP16_PEAK
@@ -45,9 +45,12 @@ def growth_price(prices: Prices, plan: Kernels) -> float:
     return prices.total(plan) / (size + _FREE_BYTES) / _GROWTH_FOR_TIME
 
 
-def may_be_tiled(unit: Unit) -> bool:
-    layer = LinearMap.of(unit.head) if unit.kind is Kind.LINEAR_MAP else None
-    return bool(layer and not unit.head.meta.get(FLOAT_ONLY) and _tiles(layer))
+def may_take_winograd_form(unit: Unit) -> bool:
+    return _is_layer(unit) and bool(_tiles(_layer(unit)))
+
+
+def _is_layer(unit: Unit) -> bool:
+    return unit.kind is Kind.LINEAR_MAP and not unit.head.meta.get(FLOAT_ONLY)
 
 
 def _tiles(layer: LinearMap) -> list[winograd.Tile]:
@@ -63,20 +66,22 @@ class TileOffers:
         prices: Prices,
         ranges: Ranges,
         samples: Callable[[], Iterable[Tensors]],
+        *,
+        with_winograd: bool,
     ) -> None:
         """The products of a layer with compensated rounding get that too, from `samples`."""
         self._module, self._prices, self._ranges, self._samples = module, prices, ranges, samples
         self._tiling = cache(lambda unit, tile: Tiling(unit, _layer(unit), tile))
-        self._rounded = set[Tiling]()
+        self._rounded, self._with_winograd = set[Tiling](), with_winograd
 
     def offers(self, choices: Mapping[Unit, Choices], units: Collection[Unit]) -> Offers:
         """Layers that are alike in their sizes get the same forms, which are compared only once."""
         # Bytes are cheapest in the largest plan, so what does not pay there pays nowhere.
         in_fp32 = Kernels(dict.fromkeys(choices, Kernel.plain(NumberFormat.FP32)))
-        byte_price, best = growth_price(self._prices, in_fp32), dict[str, list[WinogradForm]]()
+        byte_price, best = growth_price(self._prices, in_fp32), dict[str, list[LayerForm]]()
         offers: dict[Unit, list[Kernel]] = {}
-        for unit in filter(may_be_tiled, units):
-            precisions, source = choices[unit].precisions, unit.inputs[0]
+        for unit in filter(_is_layer, units):
+            precisions, source = choices[unit].precisions, _layer(unit).input
             sizes = (shape(source), generic_shape(source), shape(unit.head.all_input_nodes[1]))
             if (key := repr((sizes, unit.head.args[3:], len(unit.nodes), precisions))) not in best:
                 best[key] = list(self._worthwhile(unit, precisions, byte_price))
@@ -86,29 +91,36 @@ class TileOffers:
         return offers
 
     def replayed(
-        self, choices: Mapping[Unit, Choices], forms: Mapping[Unit, WinogradForm]
+        self, choices: Mapping[Unit, Choices], forms: Mapping[Unit, LayerForm]
     ) -> dict[Unit, Kernel]:
         """Leaves out the stored forms that no longer fit their layers."""
         kernels = {
             unit: self._kernel(unit, form)
             for unit, form in forms.items()
-            if may_be_tiled(unit) and form in _forms(_layer(unit), choices[unit].precisions)
+            if _is_layer(unit) and form in _forms(_layer(unit), choices[unit].precisions)
             if self._is_in_range(unit, form)
         }
         self._round(kernels.values())
         return kernels
 
-    def _kernel(self, unit: Unit, form: WinogradForm) -> Kernel:
+    def _kernel(self, unit: Unit, form: LayerForm) -> Kernel:
         return Kernel(form.products, form.transforms, self._tiling(unit, form.tile))
 
     def _worthwhile(
         self, unit: Unit, precisions: Collection[NumberFormat], byte_price: float
-    ) -> Iterator[WinogradForm]:
+    ) -> Iterator[LayerForm]:
         layer, prices, limits = _layer(unit), self._prices, dict[Kernel, float]()
         handover = _HANDOVER * prices.cpu.partition_cost
         for form in _forms(layer, precisions):
             direct = Kernel(form.products, form.transforms)
-            if prices.cost(unit, direct) < 2 * handover * _LEAST_OPS * sum(form.tile):
+            if form.tile == ONE_ROW:
+                plain = (Kernel.plain(form.products), Kernel.plain(form.transforms))
+                least = min(prices.cost(unit, each) for each in plain)
+                yield from [form] if least > _LEAST_OPS * handover else []
+                continue
+            if not self._with_winograd or prices.cost(
+                unit, direct
+            ) < 2 * handover * _LEAST_OPS * sum(form.tile):
                 continue  # This spares building what the next test would reject.
             kernel = self._kernel(unit, form)
             cost, ops = prices.cost(unit, kernel), len(Kernels.inside(kernel).of)
@@ -119,8 +131,10 @@ class TileOffers:
                 limits[direct] = cost
                 yield form
 
-    def _is_in_range(self, unit: Unit, form: WinogradForm) -> bool:
+    def _is_in_range(self, unit: Unit, form: LayerForm) -> bool:
         """A mask's infinity would spread over its whole tile, and become NaN there."""
+        if form.tile == ONE_ROW:
+            return True
         peak = max(self._ranges[node].peak for node in (*unit.inputs, unit.head))
         most = FP16_PEAK if form.transforms is NumberFormat.FP16 else math.inf
         return peak * winograd.largest_gain(_layer(unit), form.tile) < most
@@ -128,7 +142,7 @@ class TileOffers:
     def _round(self, kernels: Iterable[Kernel]) -> None:
         """Each size of tile takes one copy of the model, in which only the products are new."""
         by_tile = defaultdict[winograd.Tile, set[Tiling]](set)
-        for precision, _, tiling in kernels:
+        for precision, _, tiling in (it for it in kernels if it.is_winograd):
             if tiling and precision.quantizes_weights and ROUNDED in tiling.unit.head.meta:
                 by_tile[tiling.tile] |= {tiling} - self._rounded
         for tilings in filter(None, by_tile.values()):
@@ -147,14 +161,23 @@ def _layer(unit: Unit) -> LinearMap:
     return layer
 
 
-def _forms(layer: LinearMap, precisions: Collection[NumberFormat]) -> Iterator[WinogradForm]:
+def _is_pointwise_on_pixels(layer: LinearMap) -> bool:
+    """The delegate can reshape the image only if its sizes are fixed."""
+    is_image = len(layer.kernel) == 2 and rank(layer.input) == 4 and is_static(layer.input)
+    return is_image and layer.is_pointwise and math.prod(shape(layer.input)[2:]) > 1
+
+
+def _forms(layer: LinearMap, precisions: Collection[NumberFormat]) -> Iterator[LayerForm]:
     """Transforms are always in float, as int8 sums are no faster.
 
     Int8 products are dynamic, so that their results are not rounded before they cancel. With both
     axes tiled they would be too inexact, and one scale would have to serve all their groups.
     """
     floats = [each for each in (NumberFormat.FP32, NumberFormat.FP16) if each in precisions]
+    is_dynamic = NumberFormat.INT8_DYNAMIC in precisions
+    if is_dynamic and NumberFormat.FP16 in floats and _is_pointwise_on_pixels(layer):
+        yield LayerForm(tile=ONE_ROW, transforms=floats[-1], products=NumberFormat.INT8_DYNAMIC)
     for tile in _tiles(layer):
-        yield from (WinogradForm(tile=tile, transforms=each, products=each) for each in floats)
-        if 1 in tile and NumberFormat.INT8_DYNAMIC in precisions:
-            yield WinogradForm(tile=tile, transforms=floats[-1], products=NumberFormat.INT8_DYNAMIC)
+        yield from (LayerForm(tile=tile, transforms=each, products=each) for each in floats)
+        if 1 in tile and is_dynamic:
+            yield LayerForm(tile=tile, transforms=floats[-1], products=NumberFormat.INT8_DYNAMIC)

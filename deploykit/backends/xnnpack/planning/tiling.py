@@ -1,4 +1,4 @@
-"""A convolution in one of Winograd's forms.
+"""A convolution in one of Winograd's forms, or a pointwise one on a single row of pixels.
 
 To the planner, such a layer is still one unit. Each form is a small graph of its own, which is
 costed and simulated like any other. It enters the model's graph only when a plan is carried out.
@@ -14,7 +14,12 @@ from deploykit.backends.xnnpack.kernels.units import Unit, find_units
 from deploykit.graph import winograd
 from deploykit.graph.builder import Builder, copy_module, erase_dead_nodes
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, first_input
+from deploykit.graph.nodes import FLOAT_ONLY, first_input, shape
+from deploykit.quantization.int8 import ROUNDED
+
+# A pointwise convolution with this tile gets all pixels in one row, and a stride that skips none of
+# them. XNNPACK then keeps it a convolution, whose dynamic int8 kernel can read and write fp16.
+ONE_ROW = (1, 1)
 
 
 class Tiling:
@@ -25,9 +30,18 @@ class Tiling:
         output = graph.output(self.input)
         self.module = GraphModule(nn.Module(), graph)
         build = Builder(output).named_after(unit.head)
-        result, self.products = winograd.emit(build, replace(layer, input=self.input), tile)
+        if tile == ONE_ROW:
+            row = winograd.reshaped(build, self.input, [*shape(self.input)[:2], 1, None])
+            result = replace(layer, input=row, stride=(2, 1)).emit(build)
+            self.products = [result]
+            if ROUNDED in unit.head.meta:
+                result.meta[ROUNDED] = unit.head.meta[ROUNDED]
+        else:
+            result, self.products = winograd.emit(build, replace(layer, input=self.input), tile)
         for clamp in unit.nodes[1:]:
             result = build.named_after(clamp).again(clamp, {unit.head: result})
+        if tile == ONE_ROW:
+            result = winograd.reshaped(build, result, shape(unit.head))
         output.args = (result,)
         erase_dead_nodes(graph)
         for node in graph.nodes:

@@ -23,7 +23,7 @@ from deploykit.backends.xnnpack.planning.tile_offers import TileOffers
 from deploykit.backends.xnnpack.planning.tiling import with_tilings
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
-from deploykit.formats.plan import MethodPlan, PlanMismatchError, WinogradForm
+from deploykit.formats.plan import LayerForm, MethodPlan, PlanMismatchError
 from deploykit.graph.linear_maps import multiply_add_shares, multiply_adds
 from deploykit.graph.nodes import FLOAT_ONLY, stable_names
 from deploykit.quantization.calibration import Ranges, calibrate, calibrate_sequence
@@ -53,7 +53,7 @@ class Setting:
     cpu: Cpu
     judge: Judge
     is_thorough: bool
-    may_tile: bool  # Whether layers may take Winograd's form.
+    with_winograd: bool  # Whether layers may take Winograd's form.
     barred_from_fp16: set[str] = field(default_factory=set)  # By the names of the kernels.
 
 
@@ -69,7 +69,13 @@ class Variant:
         self._ranges: Ranges = {}
         self._prices = Prices(self._module.graph, setting.cpu)
         passes = Passes((), self._judge.schedule.distinct_calibration, setting.is_thorough)
-        self._tiles = TileOffers(self._module, self._prices, self._ranges, passes.samples)
+        self._tiles = TileOffers(
+            self._module,
+            self._prices,
+            self._ranges,
+            passes.samples,
+            with_winograd=setting.with_winograd,
+        )
         self._ladders: dict[object, tuple[Planner, list[Ladder]]] = {}
         self._noises: dict[object, Noise] = {}
         self._judgements: dict[object, Judgement] = {}
@@ -102,16 +108,16 @@ class Variant:
                     f"{self.names[unit.head]} cannot be {precision}, as {reason}"
                 )
         named = {self.names[unit.head]: unit for unit in self._units}
-        forms = {named[name]: form for name, form in self.made_by.winograd.items() if name in named}
+        forms = {named[name]: form for name, form in self.made_by.forms.items() if name in named}
         tiled = self._tiles.replayed(planner.possible, forms)
-        if unfit := [name for name in self.made_by.winograd if named.get(name) not in tiled]:
-            raise PlanMismatchError(f"{unfit[0]} cannot take that Winograd form")
+        if unfit := [name for name in self.made_by.forms if named.get(name) not in tiled]:
+            raise PlanMismatchError(f"{unfit[0]} cannot take that form")
         return self._plan(Kernels({it: Kernel.plain(plan[it]) for it in plan} | tiled), planner)
 
     def _planned(self, formats: AllowedFormats) -> tuple[Planner, list[Ladder]]:
         barred = frozenset(self._setting.barred_from_fp16)
         if (formats, barred) not in self._ladders:
-            planner = self._planner(formats, self._tiles if self._setting.may_tile else None)
+            planner = self._planner(formats, self._tiles)
             ladders = [
                 Ladder(_RUNGS + 1, partial(self._rung, each, planner))
                 for each in (planner, *_fixed_planners(planner))
@@ -159,7 +165,7 @@ class Variant:
 
         chosen = {
             "formats": {names[unit.head]: precision for unit, precision in formats.items()},
-            "winograd": {names[unit.head]: _stored(kernel) for unit, kernel in plan.tiled.items()},
+            "forms": {names[unit.head]: _stored(kernel) for unit, kernel in plan.tiled.items()},
         }
         is_exact = set(formats.values()) <= {NumberFormat.FP32} and not plan.tiled
         sizes = self._prices.bytes
@@ -245,10 +251,10 @@ def _shown(kernel: Kernel) -> NumberFormat:
     return NumberFormat.FP16 if in_fp16 else kernel.precision
 
 
-def _stored(kernel: Kernel) -> WinogradForm:
+def _stored(kernel: Kernel) -> LayerForm:
     assert kernel.tiling is not None
     tile = kernel.tiling.tile
-    return WinogradForm(tile=tile, transforms=kernel.activations, products=kernel.precision)
+    return LayerForm(tile=tile, transforms=kernel.activations, products=kernel.precision)
 
 
 def _expanded(
