@@ -35,6 +35,9 @@ _GROWTH_FOR_TIME, _FREE_BYTES = 8, 2e6
 # entries into a partition.
 _HANDOVER = 3
 _LEAST_OPS = 5  # A form has at least this many for each result along a side of its tile.
+# The factor that quantizes an fp16 tensor is in fp16 too, and overflows where the tensor's range is
+# below 0.004. This leaves room for inputs that are sixty times quieter than the samples.
+_LEAST_PEAK = 0.25
 
 Offers = Mapping[Unit, Sequence[Kernel]]
 
@@ -133,6 +136,9 @@ class TileOffers:
 
     def _is_in_range(self, unit: Unit, form: LayerForm) -> bool:
         """A mask's infinity would spread over its whole tile, and become NaN there."""
+        reads_fp16 = form.products.quantizes_weights and form.transforms is NumberFormat.FP16
+        if reads_fp16 and self._ranges[unit.inputs[0]].peak < _LEAST_PEAK:
+            return False
         if form.tile == ONE_ROW:
             return True
         peak = max(self._ranges[node].peak for node in (*unit.inputs, unit.head))
