@@ -1,7 +1,7 @@
 BIN := .venv/bin
 CPP := $(shell find android_runner deploykit tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-qnnpack32 test-versions test-operators lint lint-workflows format docs schema dist fuzz setup
+.PHONY: demo test test-quick test-qnnpack32 test-versions test-operators zoo lint lint-workflows format docs schema dist fuzz setup
 
 demo: setup
 	$(BIN)/deploykit push-and-bench examples/convnext.py --device virtual --with-stock -o runs/demo
@@ -27,6 +27,10 @@ test-versions: setup
 # This runs the operator tests in ExecuTorch's wheel. ONLY="prelu median" chooses some of them.
 test-operators: setup
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/operator_suite.py $(ONLY)
+
+# This exports and profiles architectures of timm and torchvision. ONLY="ghostnet" chooses some.
+zoo: setup
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/zoo.py $(ONLY)
 
 lint: setup
 	$(BIN)/ruff format --check
