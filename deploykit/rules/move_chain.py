@@ -7,9 +7,6 @@ Example:
 Remedy: `export` replaces the chain with at most one permute.
 """
 
-import math
-from itertools import pairwise
-
 from torch.fx import Node
 
 from deploykit.backends.xnnpack.kernels.support import MAX_RANK
@@ -25,11 +22,10 @@ from deploykit.graph.nodes import (
     only_user,
     open_shape,
 )
+from deploykit.graph.rearranging import combined
 from deploykit.rules.rulebook.rule import Context, Match
 
 _PERMUTE_WEIGHT = 3  # A permute costs as much as this many reshapes.
-
-Factor = tuple[int, int]  # A run of the source's memory: its size and its stride.
 
 
 def match(node: Node, context: Context) -> Match | None:
@@ -39,14 +35,17 @@ def match(node: Node, context: Context) -> Match | None:
     while is_op(earlier := first_input(chain[0]), *REARRANGEMENTS) and only_user(earlier):
         chain.insert(0, earlier)
     source, result = first_input(chain[0]), generic_shape(node)
-    factors = _trace(chain)
-    if factors is None or len(factors) > MAX_RANK or 0 in result:
+    steps = [
+        (generic_shape(first_input(move)), arguments(move)["dims"])
+        for move in chain
+        if move.target is aten.permute.default
+    ]
+    whole = None if 0 in result else combined(generic_shape(source), steps)
+    if whole is None or len(whole.order) > MAX_RANK:
         return None
-    stored = sorted(factors, key=lambda factor: -factor[1])
-    sizes, order = [size for size, _ in stored], [stored.index(factor) for factor in factors]
-    permutes = len(factors) > 1
+    sizes, order, permutes = whole.sizes, whole.order, whole.moves
     reshapes = (
-        (tuple(sizes) != generic_shape(source)) + (tuple(size for size, _ in factors) != result)
+        (sizes != generic_shape(source)) + (whole.permuted != result)
         if permutes
         else result != generic_shape(source)
     )
@@ -62,40 +61,3 @@ def match(node: Node, context: Context) -> Match | None:
     return Match(
         f"{len(chain)} reshape(s) and permute(s) each copy the tensor", rewrite, nodes=chain
     )
-
-
-def _trace(chain: list[Node]) -> list[Factor] | None:
-    """Describes the result as runs of the source's memory. Returns None if a reshape cuts one."""
-    factors = [(math.prod(generic_shape(chain[0])), 1)]
-    for node in chain:
-        if node.target is aten.permute.default:
-            axes = _by_axis(factors, generic_shape(first_input(node)))
-            if axes is None:
-                return None
-            factors = _merged([factor for axis in arguments(node)["dims"] for factor in axes[axis]])
-    return factors
-
-
-def _by_axis(factors: list[Factor], sizes: tuple[int, ...]) -> list[list[Factor]] | None:
-    pending, axes = factors[::-1], list[list[Factor]]()
-    for wanted in sizes:
-        axes.append([])
-        while wanted > 1:
-            size, stride = pending.pop()
-            taken = min(size, wanted)
-            if max(size, wanted) % taken:
-                return None
-            axes[-1].append((taken, stride * size // taken))
-            pending += [(size // taken, stride)] if size > taken else []
-            wanted //= taken
-    return axes
-
-
-def _merged(factors: list[Factor]) -> list[Factor]:
-    merged = factors[:1]
-    for (_, outer_stride), (size, stride) in pairwise(factors):
-        if outer_stride == size * stride:
-            merged[-1] = (merged[-1][0] * size, stride)
-        else:
-            merged.append((size, stride))
-    return merged

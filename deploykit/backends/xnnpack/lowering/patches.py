@@ -34,9 +34,10 @@ from torch.fx.traceback import NodeSource
 from deploykit.backends.xnnpack.kernels.support import stays_channels_last
 from deploykit.backends.xnnpack.lowering.casts import CastVisitor, disguise_casts
 from deploykit.backends.xnnpack.lowering.peephole import optimize
+from deploykit.backends.xnnpack.lowering.transposes import merge_transposes
 from deploykit.backends.xnnpack.lowering.weight_uses import name_by_use
 from deploykit.graph.builder import for_any_batch
-from deploykit.graph.nodes import arguments, first_input, op_name, rank
+from deploykit.graph.nodes import arguments, first_input, is_static, is_tensor, op_name, rank
 
 # A class or module, one of its attributes, and a function from the original to its replacement.
 Patch = tuple[Any, str, Callable[[Any], Any]]
@@ -89,6 +90,8 @@ def _finishing_partitions(preprocess: Any) -> Any:
 
         def serialize_renamed(graph: Any, data: bytearray) -> Any:
             optimize(graph)
+            if all(map(is_static, filter(is_tensor, program.graph.nodes))):
+                merge_transposes(graph)
             earlier_names.update(name_by_use(graph))
             return serialize(graph, data)
 

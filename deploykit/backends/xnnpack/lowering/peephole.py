@@ -1,7 +1,7 @@
 """Removes needless passes over memory from a partition, just before it is serialized.
 
 XNNPACK's graph can say things that no ATen op can, such as padding on one side of a convolution.
-Only here are the delegate's own transposes visible, too. Values that lose their node stay listed,
+Values that lose their node stay listed,
 and the runtime ignores them.
 """
 
@@ -127,18 +127,6 @@ def _drop_idle_clamp(partition: _Partition, entry: Any) -> bool:
     return dequantizes and is_idle and partition.bypass(entry, source)
 
 
-def _merge_transposes(partition: _Partition, entry: Any) -> bool:
-    if not (earlier := partition.only_writer(entry, "StaticTranspose")):
-        return False
-    earlier.xnode_union.perm = [earlier.xnode_union.perm[axis] for axis in entry.xnode_union.perm]
-    return partition.absorb(earlier, entry)
-
-
-def _drop_idle_transpose(partition: _Partition, entry: Any) -> bool:
-    order = list(entry.xnode_union.perm)
-    return order == sorted(order) and partition.bypass(entry, entry.xnode_union.input_id)
-
-
 def _share_result(partition: _Partition, entry: Any) -> bool:
     """Uses the result of an earlier node that does the same to the same value."""
 
@@ -179,6 +167,6 @@ def _write_fp16_at_once(partition: _Partition, entry: Any) -> bool:
 _STEPS = {
     "StaticConstantPad": (_fold_padding,),
     "Clamp": (_drop_idle_clamp,),
-    "StaticTranspose": (_merge_transposes, _drop_idle_transpose, _share_result),
+    "StaticTranspose": (_share_result,),
     "Convert": (_write_fp16_at_once, _share_result),
 }
