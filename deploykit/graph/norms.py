@@ -9,6 +9,10 @@ from deploykit.graph.builder import Builder
 from deploykit.graph.linear_maps import LinearMap, per_channel
 from deploykit.graph.nodes import arguments, aten, constant, is_float_op, rank, shape
 
+# Powers of two round nothing. The last suits an epsilon of 1e-6, and a larger one would overflow.
+_GAIN_ROOTS = (1.0, 2.0, 4.0, 8.0)
+_SMALLEST_FP16 = torch.finfo(torch.float16).smallest_normal
+
 
 def is_plain_layer_norm(node: Node) -> bool:
     """Whether this is a LayerNorm over only the last axis, with constant parameters."""
@@ -45,10 +49,21 @@ def layer_norm_along(build: Builder, norm: Node, x: Node, axis: int, *, only_use
         centred = layer.emit(Builder(x))
     else:
         centred = build.sub(x, weighted_sum(build, x, axis, share))
-    exact = build.in_float
-    variance = weighted_sum(build, exact.square(centred), axis, share)
-    result = build.mul(centred, exact(aten.rsqrt.default, exact.add(variance, given["eps"])))
-    for name, apply in (("weight", build.mul), ("bias", build.add)):
-        if (value := constant(given[name])) is not None:
-            result = apply(result, per_channel(value, rank(x), axis))
-    return result
+    exact, gain = build.in_float, _root_of_gain(given["eps"])
+    variance = weighted_sum(build, exact.square(centred), axis, share * gain**2)
+    factor = exact(aten.rsqrt.default, exact.add(variance, given["eps"] * gain**2))
+    weight, bias = constant(given["weight"]), constant(given["bias"])
+    if weight is None or (weight == 1).all():
+        result = build.mul(centred, exact.mul(factor, gain) if gain != 1 else factor)
+    else:
+        result = build.mul(build.mul(centred, factor), per_channel(weight * gain, rank(x), axis))
+    return result if bias is None else build.add(result, per_channel(bias, rank(x), axis))
+
+
+def _root_of_gain(eps: float) -> float:
+    """Returns the root of the factor on a variance that makes its epsilon a normal fp16 number.
+
+    The sum of the squares starts at epsilon. ARM's fp16 kernels flush a smaller partial sum to
+    zero. Without the factor they lose epsilon, and every term until one is large enough by itself.
+    """
+    return next((root for root in _GAIN_ROOTS if eps * root**2 >= _SMALLEST_FP16), 1.0)

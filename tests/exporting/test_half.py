@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from deploykit.backends.xnnpack.planning.half_sums import summation_error
@@ -51,3 +52,26 @@ def test_the_simulated_error_of_a_sum_is_as_large_as_that_of_adding_up_in_fp16()
     error = torch.from_numpy(added).float() - exact
     ratios = (error.square().mean(0) / simulated.square().mean(0)).sqrt()
     assert 0.5 < ratios.min() < ratios.max() < 2
+
+
+def test_a_layer_norm_of_small_values_is_right_in_fp16_on_arm(runner, tmp_path):
+    """Each square, divided by the width, is too small for fp16, and so is epsilon."""
+    norm, layer = torch.nn.LayerNorm(96, eps=1e-6), torch.nn.Linear(96, 96)
+    data = [(0.03 * torch.randn(16, 96),) for _ in range(4)]
+    model = torch.nn.Sequential(norm, layer)
+    artifact = export_module(model, data[0], tmp_path, samples=data, precision="fp16", min_sqnr=20)
+    result = runner.run(Job(program=artifact.program, inputs=artifact.sample_inputs()))
+    assert not artifact.manifest.operators
+    assert not artifact.manifest.float_regions
+    assert worst_sqnr_db(artifact.reference_outputs(), result.arrays()) > 35
+
+
+@pytest.mark.parametrize(("size", "is_lost"), [(0.03, True), (1.0, False)])
+def test_the_simulated_error_includes_the_terms_that_arm_flushes(size, is_lost):
+    squares, weight = (size * torch.randn(8, 96)).square(), torch.full((1, 96), 1 / 96)
+    graph = torch.fx.Graph()
+    sides = graph.placeholder("squares"), graph.placeholder("weight")
+    node = graph.call_function(torch.ops.aten.linear.default, sides)
+    exact = squares @ weight.T
+    share = summation_error(node, dict(zip(sides, (squares, weight), strict=True)), exact) / exact
+    assert share.mean() > 0.3 if is_lost else share.max() < 0.01

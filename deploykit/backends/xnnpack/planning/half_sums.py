@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from deploykit.backends.xnnpack.lowering.half import FP16_RELATIVE_NOISE
-from deploykit.graph.nodes import op_name
+from deploykit.backends.xnnpack.lowering.half import FP16_RELATIVE_NOISE, SMALLEST_FP16
+from deploykit.graph.nodes import arguments, constant, op_name
 
 _SAMPLED_SUMS = 1024
 # A drift is the same in many outputs, so later layers do not average it away as they do noise.
@@ -25,7 +25,21 @@ def summation_error(node: Node, values: Mapping[Node, Tensor], result: Tensor) -
     # A partial sum moves from zero to the result, and strays from that line as its terms scatter.
     assert callable(node.target)
     scatter: Tensor = node.target(left.square(), right.square(), None, *node.args[3:])
-    return (FP16_RELATIVE_NOISE * right[0].numel() * (result.square() / 3 + scatter / 6)).sqrt()
+    terms = right[0].numel()
+    rounding = FP16_RELATIVE_NOISE * terms * (result.square() / 3 + scatter / 6)
+    return (rounding + (result * _flushed_share(node, scatter, terms)).square()).sqrt()
+
+
+def _flushed_share(node: Node, scatter: Tensor, terms: int) -> Tensor | float:
+    """Estimates the share of each sum's terms that is lost, as in a mean of small squares.
+
+    A sum starts at its bias. If that is next to zero, the sum stays zero until one term is a normal
+    number by itself, and such terms become exponentially rarer as the typical term shrinks.
+    """
+    bias = constant(arguments(node)["bias"])
+    if bias is not None and (bias.abs() >= SMALLEST_FP16).any():
+        return 0.0
+    return ((SMALLEST_FP16 * (terms / scatter).sqrt()).expm1() / terms).clamp(max=1.0)
 
 
 def _tried(left: Tensor, right: Tensor) -> float:
