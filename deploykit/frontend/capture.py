@@ -43,7 +43,7 @@ _KEPT_WHOLE = (
     "prelu", "reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d",
     "scaled_dot_product_attention", "silu", "softplus", "stft", "upsample_bilinear2d",
     "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bicubic2d", "upsample_linear1d",
-    "upsample_trilinear3d", "col2im", "max_unpool2d",
+    "upsample_trilinear3d", "col2im", "max_unpool2d", "linalg_vector_norm",
 )  # fmt: skip
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = re.compile(r"[/\\]torch[/\\]|^<|[/\\]deploykit[/\\]frontend[/\\]")

@@ -26,19 +26,31 @@ def match(node: Node, context: Context) -> Match | None:
     if not is_plain_layer_norm(node):
         return None
     outside = context.cpu.cost(outside_work(node)) + context.cpu.partition_cost
-    inside = _delegated_cost(node, context)
-    if inside > WORTHWHILE * outside:
+    # The planner may always choose fp32. Amid fp16 ops, whatever runs in fp32 costs casts too.
+    share = min(
+        _delegated_cost(node, context, precision) / (outside + _casts(node, context, precision))
+        for precision in (context.float_precision, NumberFormat.FP32)
+    )
+    if share > WORTHWHILE:
         return None
     return Match(
         "LayerNorm runs outside XNNPACK in float, and ends a partition",
         lambda build: layer_norm_along(
             build, node, first_input(node), rank(node) - 1, only_user=True
         ),
-        waste=1 - inside / outside,
+        waste=1 - share,
     )
 
 
-def _delegated_cost(node: Node, context: Context) -> float:
+def _casts(node: Node, context: Context, precision: NumberFormat) -> float:
+    """The cost of taking a tensor of the node's size from `precision` to fp32, and back."""
+    if precision is NumberFormat.FP32:
+        return 0.0
+    ends = (precision, NumberFormat.FP32)
+    return context.cpu.conversion(node, *ends) + context.cpu.conversion(node, *ends[::-1])
+
+
+def _delegated_cost(node: Node, context: Context, precision: NumberFormat) -> float:
     count, width = elements(node), shape(node)[-1]
     rows = count // width
     total = product_work(rows, width, 1)
@@ -52,6 +64,7 @@ def _delegated_cost(node: Node, context: Context) -> float:
         steps += [total, Work("add", (count, rows))]
     if not all(map(LinearMap.of, node.users)):
         steps += [Work("mul", (count, rows))] * (len(node.all_input_nodes) - 1)
-    # The sums can cost more in fp16 than in fp32, which the planner may always choose.
-    precisions = (context.float_precision, NumberFormat.FP32)
-    return min(sum(context.cpu.cost(step, each) for step in steps) for each in precisions)
+    cost = sum(context.cpu.cost(step, precision) for step in steps)
+    # A sum can cost less in fp32 than in fp16, even after a cast.
+    in_fp32 = context.cpu.cost(total) + _casts(node, context, precision) / 2
+    return cost - steps.count(total) * max(0.0, context.cpu.cost(total, precision) - in_fp32)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given
@@ -126,3 +127,25 @@ def test_pooling_variant(kernel, stride, padding, counts_padding, size, divisor)
 @example((2, 3), 12)
 def test_adaptive_pooling(output, size):
     assert not outside(rewritten("pooling-variant", nn.AdaptiveAvgPool2d(output), (2, 3, size, 12)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_arithmetic_broadcasts_an_expanded_operand_itself(dynamic):
+    def forward(x, rows, scale):
+        return x * rows.expand_as(x), scale.expand_as(x) - x
+
+    length = torch.export.Dim("length", min=2, max=9)
+    shapes = ({1: length}, {1: length}, None) if dynamic else None
+    inputs = ((2, 5, 8), (2, 5, 1), (8,))
+    graph = rewritten("expanded-operand", Function(forward), *inputs, dynamic_shapes=shapes)
+    assert not outside(graph)
+    assert "add" not in calls(graph)
+
+
+def test_an_expansion_that_decides_a_shape_is_made_in_the_delegate():
+    def forward(x, column):
+        wide = column.tanh()
+        return torch.cat([x, wide.repeat(1, 1, 32)], 1), wide.expand(2, 16, 32) * column
+
+    graph = rewritten("expanded-operand", Function(forward), (2, 16, 32), (2, 16, 1))
+    assert not outside(graph)

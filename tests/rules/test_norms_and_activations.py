@@ -157,3 +157,59 @@ def test_narrow_broadcast(operation, channels, swapped):
     graph = rewritten("narrow-broadcast", Function(forward, conv), (2, 3, 32, 24))
     (result,) = graph.graph.output_node().all_input_nodes
     assert (2, channels, 1, 24) in map(shape, result.all_input_nodes)
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, torch.var])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_reduction_over_several_axes(reduce, keepdim):
+    conv = nn.Conv2d(3, 8, 3)
+
+    def forward(x):
+        axes = ((2, 3), (1, 2, 3), (0, 2), (1, 3), (3,))
+        return [reduce(y, dim=each, keepdim=keepdim) for y in (conv(x), x) for each in axes]
+
+    assert not outside(rewritten("reduction", Function(forward, conv), (2, 3, 8, 9)))
+
+
+def test_a_feature_map_is_reduced_along_a_side_without_leaving_its_layout():
+    conv = nn.Conv2d(3, 8, 3)
+    module = Function(lambda x: conv(x).sum(3, keepdim=True), conv)
+    assert calls(rewritten("reduction", module, (1, 3, 8, 9))).keys() <= {
+        "convolution",
+        "avg_pool2d",
+        "mul",
+    }
+
+
+def test_the_largest_value_of_a_feature_map_is_pooled():
+    conv = nn.Conv2d(3, 8, 3)
+    module = Function(lambda x: ((y := conv(x)).amax(1, keepdim=True), y.amax((2, 3))), conv)
+    assert not outside(rewritten("reduction", module, (2, 3, 8, 9)))
+
+
+def test_layer_norm_before_a_residual_is_delegated_only_amid_fp16():
+    def module():
+        norm, layer = nn.LayerNorm(64), nn.Linear(64, 64)
+        return Function(lambda x: (y := norm(x)) + layer(y).tanh(), norm, layer)
+
+    assert not outside(rewritten("layer-norm", module(), (144, 64)))
+    rewritten("layer-norm", module(), (144, 64), precision="fp32", fires=False)
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_gated_residual(shifts):
+    conv, weight, bias = nn.Conv2d(3, 8, 1), torch.randn(1, 8, 1, 1), torch.randn(1, 8, 1, 1)
+
+    def forward(x):
+        y = conv(x).relu()
+        gated = y * y.mean((2, 3), keepdim=True).sigmoid()
+        return y + (gated + bias if shifts else gated) * weight
+
+    graph = rewritten("gated-residual", Function(forward, conv), (2, 3, 4, 5))
+    passes = [it for name in ("add", "mul") for it in calls(graph, name) if shape(it)[2] > 1]
+    assert len(passes) == 1 + shifts
+
+
+def test_a_gate_as_large_as_its_tensor_is_left_alone():
+    module = Function(lambda x, gate: x + x * gate)
+    rewritten("gated-residual", module, (1, 8, 6, 6), (1, 8, 6, 6), fires=False)
