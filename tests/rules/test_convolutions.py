@@ -236,3 +236,55 @@ def test_shallow_convolution(kernel, stride, padding, dilation, height):
 
 def test_a_shallow_convolution_of_a_small_image_is_left():
     rewritten("shallow-convolution", nn.Conv2d(3, 16, 3, 2, 1), (1, 3, 32, 32), fires=False)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6()])
+def test_a_norm_and_a_clamp_move_into_concatenated_layers(activation):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(5, 4, 1, bias=False)
+    after = nn.Sequential(nn.BatchNorm2d(12), activation)
+    module = Function(
+        lambda x, y: after(torch.cat([layers[0](x), layers[1](y)], 1)), *layers, after
+    )
+    graph = rewritten("after-concatenation", module, (2, 3, 6, 7), (2, 5, 6, 7))
+    assert graph.graph.output_node().all_input_nodes == calls(graph, "cat")
+    assert not {"mul", "add"} & calls(graph).keys()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Identity()])
+def test_a_narrow_ghost_module_needs_no_concatenation(activation):
+    primary, cheap = nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+
+    def forward(x):
+        return torch.cat([y := activation(primary(x)), activation(cheap(y))], 1)
+
+    graph = rewritten("concatenated-layers", Function(forward, primary, cheap), (1, 8, 24, 24))
+    assert "cat" not in calls(graph)
+
+
+@pytest.mark.parametrize(("groups", "kernels", "stride"), [(1, (1, 1), 1), (8, (3, 5), 2)])
+def test_layers_on_halves_of_the_channels_become_one(groups, kernels, stride):
+    first = nn.Conv2d(3, 16, 1)
+    layers = [nn.Conv2d(8, 8, size, stride, size // 2, groups=groups) for size in kernels]
+
+    def forward(x):
+        halves = first(x).tanh().chunk(2, 1)
+        return torch.cat([layer(half) for layer, half in zip(layers, halves, strict=True)], 1)
+
+    graph = rewritten("concatenated-layers", Function(forward, first, *layers), (1, 3, 24, 23))
+    assert calls(graph) == {"convolution": 2, "tanh": 1}
+
+
+def test_an_identity_with_negative_values_stays_out_of_a_relu():
+    primary, cheap = nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    module = Function(lambda x: torch.cat([y := primary(x), cheap(y).relu()], 1), primary, cheap)
+    rewritten("concatenated-layers", module, (1, 8, 24, 24), fires=False)
+
+
+def test_wide_layers_stay_apart():
+    first, layers = nn.Conv2d(3, 64, 1), (nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3, padding=1))
+
+    def forward(x):
+        y = first(x).relu()
+        return torch.cat([layer(y) for layer in layers], 1)
+
+    rewritten("concatenated-layers", Function(forward, first, *layers), (1, 3, 8, 8), fires=False)

@@ -149,3 +149,13 @@ def test_an_expansion_that_decides_a_shape_is_made_in_the_delegate():
 
     graph = rewritten("expanded-operand", Function(forward), (2, 16, 32), (2, 16, 1))
     assert not outside(graph)
+
+
+def test_nearest_upsampling_between_feature_maps_is_a_broadcast():
+    coarse, fine = nn.Conv2d(3, 72, (2, 3), (2, 3)), nn.Conv2d(3, 72, 1)
+    module = Function(
+        lambda x: fine(x) * F.interpolate(coarse(x).sigmoid(), scale_factor=(2, 3)), coarse, fine
+    )
+    graph = rewritten("nearest-upsampling", module, (2, 3, 12, 18))
+    assert calls(graph)["convolution"] == 2
+    assert not outside(graph)
