@@ -104,6 +104,19 @@ def _fold_constant(node: Node) -> Node | None:
     return Builder(node).constant(evaluate(node, values))
 
 
+def _fold_constant_result(node: Node) -> Node | None:
+    """Folds one of a call's several results, as that of the norm which standardizes weights."""
+    if not is_op(node, operator.getitem) or not is_static(node):
+        return None
+    call = first_input(node)
+    values = {source: constant(source) for source in call.all_input_nodes}
+    if not values or any(value is None for value in values.values()) or call.is_impure():
+        return None
+    if elements(node) > sum(map(elements, values)) + _FOLDED_GROWTH_LIMIT:
+        return None
+    return Builder(node).constant(evaluate(node, {call: evaluate(call, values)}))
+
+
 def _drop_copy(node: Node) -> Node | None:
     """Removes a plain copy, along with its memory format: the backend chooses layouts itself."""
     if not node.args or not is_tensor(source := node.args[0]):
@@ -260,6 +273,7 @@ def _batched_pooling(node: Node) -> Node | None:
 
 _STEPS = (
     _fold_constant,
+    _fold_constant_result,
     _drop_copy,
     _one_reshape,
     _plain_indices,

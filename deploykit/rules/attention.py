@@ -42,19 +42,31 @@ def match(node: Node, context: Context) -> Match | None:
     only_length_varies = all(
         dynamic_axes(operand) in ([], [rank(operand) - 2]) for operand in operands
     )
-    if given["dropout_p"] or rank(node) < 3 or not (same_heads and only_length_varies):
+    if given["dropout_p"] or rank(node) < 3 or 0 in shape(node) or not only_length_varies:
+        return None
+    if not (same_heads or _shares_keys(node)):
         return None
     message = "attention is decomposed into ops that XNNPACK partly lacks"
     return Match(message, lambda build: _emit(build, node), waste=0.5)
 
 
+def _shares_keys(node: Node) -> bool:
+    """Whether several heads read each key without a mask, so that they are only further queries."""
+    given = arguments(node)
+    query, key, value = (generic_shape(given[name])[:-2] for name in ("query", "key", "value"))
+    is_grouped = len(query) == len(key) > 0 and query[:-1] == key[:-1] and query[-1] % key[-1] == 0
+    return is_grouped and key == value and given["attn_mask"] is None and not given["is_causal"]
+
+
 def _emit(build: Builder, node: Node) -> Node:
     given, result = arguments(node), generic_shape(node)
-    heads = math.prod(result[:-2])
-    query, key, value = (
-        build.reshape(given[name], [heads, *generic_shape(given[name])[-2:]])
-        for name in ("query", "key", "value")
-    )
+    heads = math.prod(generic_shape(given["key"])[:-2])
+
+    def by_head(x: Node) -> Node:
+        sizes = generic_shape(x)
+        return build.reshape(x, [heads, math.prod(sizes[:-1]) // heads, sizes[-1]])
+
+    query, key, value = (by_head(given[name]) for name in ("query", "key", "value"))
     scale = shape(query)[-1] ** -0.5 if given["scale"] is None else given["scale"]
     scores = build(aten.bmm.default, build.mul(query, scale), build.permute(key, (0, 2, 1)))
 

@@ -46,9 +46,11 @@ def match(node: Node, context: Context) -> Match | None:
         message = "a product with a constant matrix is not quantized"
         return Match(message, lambda build: with_addend(build, build.linear(left, matrix)))
     shapes = list(map(generic_shape, (left, right, node)))
-    batched = [[math.prod(sizes[:-2]), *sizes[-2:]] for sizes in shapes]
-    can_batch = shapes[0][:-2] == shapes[1][:-2] and all(map(open_shape, batched + shapes[2:]))
-    if node.target is aten.bmm.default or not can_batch:
+    if node.target is aten.bmm.default or not _can_batch(*shapes[:2]):
+        return None
+    batch = math.prod(shapes[1][:-2])
+    batched = [[batch, math.prod(sizes[:-1]) // batch, sizes[-1]] for sizes in shapes]
+    if not all(map(open_shape, batched + shapes[2:])):
         return None
 
     def as_bmm(build: Builder) -> Node:
@@ -58,3 +60,11 @@ def match(node: Node, context: Context) -> Match | None:
     return Match(
         "a product of activations is wrapped in copies, or runs outside XNNPACK", as_bmm, waste=0.1
     )
+
+
+def _can_batch(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
+    """Where the right side broadcasts along the last batch axes, those become rows of the left."""
+    batch = list(right[:-2])
+    while batch and batch[-1] == 1:
+        batch.pop()
+    return len(left) == len(right) and 0 not in batch and list(left[: len(batch)]) == batch

@@ -16,7 +16,7 @@ from torch._export import non_strict_utils
 
 from deploykit import load_target
 from deploykit.backends.xnnpack import implementation
-from deploykit.backends.xnnpack.lowering import patches
+from deploykit.backends.xnnpack.lowering import casts, patches
 from deploykit.backends.xnnpack.lowering.lower import lower_methods
 from deploykit.backends.xnnpack.stock import stock_program
 from deploykit.formats.number_format import NumberFormat
@@ -46,7 +46,8 @@ def in_force():
     """Lists the patches whose attribute is now deploykit's, or one of its stand-ins."""
     found = (getattr(owner, name, None) for owner, name, _ in patches.FIXES + patches.SHORTCUTS)
     own = (list, patches._NO_TRACEBACKS)
-    return [it for it in found if it in own or getattr(it, "__module__", "") == patches.__name__]
+    modules = (patches.__name__, casts.__name__)
+    return [it for it in found if it in own or getattr(it, "__module__", "") in modules]
 
 
 @pytest.mark.parametrize("flow", ["ours", "ours with a dynamic height", "stock int8"])

@@ -95,3 +95,16 @@ def test_a_softmax_over_any_axis_is_delegated(axis):
     conv = nn.Conv2d(3, 8, 1)
     graph = rewritten("softmax-axis", Function(lambda x: conv(x).softmax(axis), conv), (2, 3, 5, 6))
     assert not outside(graph)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_heads_that_share_their_keys_become_further_queries(key_heads):
+    module = Function(lambda *qkv: F.scaled_dot_product_attention(*qkv, enable_gqa=key_heads > 1))
+    graph = rewritten("attention", module, (2, 4, 5, 8), (2, key_heads, 7, 8), (2, key_heads, 7, 6))
+    assert not outside(graph)
+
+
+def test_a_product_with_a_matrix_that_heads_share_copies_nothing():
+    graph = rewritten("matmul", Function(torch.matmul), (2, 4, 5, 8), (2, 1, 8, 7))
+    assert calls(graph) == {"reshape": 3, "bmm": 1}
+    rewritten("matmul", Function(torch.matmul), (2, 4, 5, 8), (1, 4, 8, 7), fires=False)

@@ -288,3 +288,14 @@ def test_wide_layers_stay_apart():
         return torch.cat([layer(y) for layer in layers], 1)
 
     rewritten("concatenated-layers", Function(forward, first, *layers), (1, 3, 8, 8), fires=False)
+
+
+def test_standardized_weights_are_computed_once():
+    conv = nn.Conv2d(3, 8, 3)
+
+    def forward(x):
+        rows = F.batch_norm(conv.weight.reshape(1, 8, -1), None, None, training=True)
+        return 2 * F.conv2d(x, rows.reshape_as(conv.weight), conv.bias)
+
+    graph = rewritten("separate-affine", Function(forward, conv), (1, 3, 6, 6))
+    assert calls(graph) == {"convolution": 1}
