@@ -21,8 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from deploykit.graph.builder import Builder, Size
+from deploykit.graph.counted.sizes import counted_axes
 from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import STAYS_CHANNELS_LAST, aten, rank
 
@@ -62,6 +64,8 @@ def _transforms(size: int, taps: int) -> _Transforms:
 def fits(layer: LinearMap, tile: Tile) -> bool:
     if len(layer.kernel) != 2 or rank(layer.input) != 4 or layer.transposed or layer.is_depthwise:
         return False
+    if counted_axes(layer.input):
+        return False
     axes = zip(tile, layer.kernel, layer.stride, layer.dilation, strict=True)
     return all(
         size == 1 or (taps > 1 and size + taps - 1 in _POINTS and stride == dilation == 1)
@@ -83,10 +87,15 @@ def emit(build: Builder, layer: LinearMap, tile: Tile) -> tuple[Node, list[Node]
     axis, rest = tiled[0], (1, tile[1])
     transforms = _transforms(tile[axis], layer.kernel[axis])
     sizes = _result_sizes(build, layer)
-    factors = _factors(layer, axis, transforms)
+    factors, length = _factors(layer, axis, transforms), sizes[2 + axis]
+    # torch.export refuses a dynamic size that can be 1, so a short axis gets a tile to spare.
+    is_short = isinstance(length, Node) and not statically_known_true(
+        length.meta["val"] > tile[axis]
+    )
+    spare = tile[axis] * is_short
 
     def combined(row: Tensor) -> Node:
-        return _combined_inputs(build, layer, axis, tile[axis], row)
+        return _combined_inputs(build, layer, axis, tile[axis], row, spare)
 
     if len(tiled) == 1:
         pairs = zip(factors, transforms.inputs, strict=True)
@@ -102,7 +111,8 @@ def emit(build: Builder, layer: LinearMap, tile: Tile) -> tuple[Node, list[Node]
         joined, layers = emit(build, grouped, rest)
         starts = range(0, grouped.outputs, layer.outputs)
         products = [build.slice(joined, 1, start, start + layer.outputs) for start in starts]
-    return _interleaved(build, _summed(build, products, transforms.results), axis, sizes), layers
+    results = _summed(build, products, transforms.results)
+    return _interleaved(build, results, axis, sizes, spare), layers
 
 
 def _with(values: Sequence[_T], axis: int, value: _T) -> tuple[_T, ...]:
@@ -124,14 +134,16 @@ def _factors(layer: LinearMap, axis: int, transforms: _Transforms) -> list[Linea
     ]
 
 
-def _combined_inputs(build: Builder, layer: LinearMap, axis: int, size: int, row: Tensor) -> Node:
+def _combined_inputs(
+    build: Builder, layer: LinearMap, axis: int, size: int, row: Tensor, spare: int
+) -> Node:
     """The margins give every product as many tiles as it takes to cover the result."""
     used, padding, taps = row.nonzero().flatten().tolist(), layer.padding[axis], layer.kernel[axis]
     # A convolution cannot crop, so with little padding it reads some inputs in vain.
     first, last = min(used[0], padding), max(used[-1], taps - 1 - padding)
     step = math.gcd(*(place - first for place in (*used, last)))
     kernel = row[first : last + 1 : step].float().view(_with((1, 1), axis, -1))
-    x = build.pad(layer.input, {2 + axis: (padding - first, padding + last + 1 - taps)})
+    x = build.pad(layer.input, {2 + axis: (padding - first, padding + last + 1 - taps + spare)})
     combining = LinearMap(
         x if x is layer.input else _staying(x),
         kernel.expand(layer.inputs, 1, -1, -1),
@@ -172,18 +184,25 @@ def _result_sizes(build: Builder, layer: LinearMap) -> list[Size]:
 
 
 def _steps(build: Builder, length: Size, more: int, stride: int) -> Size:
-    """Divides `length + more` by the stride, and rounds up."""
+    """Divides `length + more` by the stride, and rounds up.
+
+    It is written as torch writes a convolution's size, or torch would not see that they are equal.
+    """
     if isinstance(length, int):
         return (length + more + stride - 1) // stride
-    return build(operator.floordiv, build(operator.add, length, more + stride - 1), stride)
+    if stride == 1:
+        return build(operator.add, length, more) if more else length
+    return build(operator.add, build(operator.floordiv, build(operator.add, length, more - 1), stride), 1)
 
 
-def _interleaved(build: Builder, parts: Sequence[Node], axis: int, sizes: Sequence[Size]) -> Node:
+def _interleaved(
+    build: Builder, parts: Sequence[Node], axis: int, sizes: Sequence[Size], spare: int
+) -> Node:
     """With the channels last, parts that lie side by side are in the right order already."""
     if axis:
         parts = [reshaped(build, part, [*sizes[:2], None, 1]) for part in parts]
     length = sizes[2 + axis]
-    covered = build.times(_steps(build, length, 0, len(parts)), len(parts))
+    covered = build.times(_steps(build, length, spare, len(parts)), len(parts))
     whole = reshaped(build, build.cat(parts, 3), _with(sizes, 2 + axis, covered))
     return whole if covered == length else build(aten.slice.Tensor, whole, 2 + axis, 0, length)
 

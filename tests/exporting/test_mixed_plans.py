@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.formats.number_format import NumberFormat
 from deploykit.graph.nodes import label
@@ -32,7 +33,8 @@ def test_a_dynamic_convolution_may_follow_a_cast(seed, stem, branch, tmp_path, m
     forced = {"stem": stem, "branch": branch, "head": DYNAMIC}
 
     def plan(self, *args, **kwargs):
-        return {unit: forced.get(label(unit.head), NumberFormat.FP32) for unit in self.units}
+        formats = {unit: forced.get(label(unit.head), NumberFormat.FP32) for unit in self.units}
+        return Kernels({unit: Kernel.plain(precision) for unit, precision in formats.items()})
 
     monkeypatch.setattr(Planner, "plan", plan)
     torch.manual_seed(seed)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from deploykit.backends.xnnpack.lowering import patches
+from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.backends.xnnpack.program import open_program
 from deploykit.formats.number_format import NumberFormat
@@ -49,7 +50,8 @@ def test_a_feature_map_becomes_tokens_without_a_transpose(image, tokens, tmp_pat
 
     def plan(self, *args, **kwargs):
         on_image = ("convolution", "reshape")
-        return {it: image if op_name(it.head) in on_image else tokens for it in self.units}
+        formats = {it: image if op_name(it.head) in on_image else tokens for it in self.units}
+        return Kernels({unit: Kernel.plain(precision) for unit, precision in formats.items()})
 
     monkeypatch.setattr(Planner, "plan", plan)
     module, example = tokens_between_convolutions(), (torch.randn(2, 4, 6, 5),)

@@ -17,7 +17,7 @@ from deploykit.formats.plan import LayerForm
 from deploykit.frontend.structure import Tensors
 from deploykit.graph import winograd
 from deploykit.graph.linear_maps import LinearMap
-from deploykit.graph.nodes import FLOAT_ONLY, generic_shape, is_static, rank, shape
+from deploykit.graph.nodes import FLOAT_ONLY, dynamic_axes, generic_shape, is_static, rank, shape
 from deploykit.quantization.calibration import Ranges
 from deploykit.quantization.int8 import ROUNDED
 from deploykit.quantization.restrictions import FP16_PEAK
@@ -57,8 +57,12 @@ def _is_layer(unit: Unit) -> bool:
 
 
 def _tiles(layer: LinearMap) -> list[winograd.Tile]:
-    """Tiles along the width need more copies, so they serve only where the height cannot."""
+    """Tiles along the width need more copies, so they serve only where the height cannot.
+
+    With several dynamic axes, each tiled axis takes a trip out of the delegate, so only one is.
+    """
     fitting = [tile for tile in _TILES if winograd.fits(layer, tile)]
+    fitting = [tile for tile in fitting if 1 in tile or len(dynamic_axes(layer.input)) < 2]
     return [tile for tile in fitting if tile[0] > 1 or tile[::-1] not in fitting]
 
 

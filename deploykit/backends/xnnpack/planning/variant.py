@@ -42,8 +42,8 @@ from deploykit.verification.judgement import Judgement
 _LOWEST_EXPONENT, _EXPONENTS, _RUNGS = -6, 10, 256
 _CALLS_TO_FIND_MASKS = 3  # Where no tensor gets a fixed scale, ranges show only what is a mask.
 # Each probed call takes two backward passes. A call with a long input averages over its own parts,
-# so fewer are probed as they grow, beyond the size of ResNet-50's. High effort probes more.
-_PROBED_CALLS, _PROBED_MULTIPLY_ADDS, _THOROUGH_FACTOR = 3, 1.5e10, 4
+# so fewer are probed as they grow, beyond the size of ResNet-50's.
+_PROBED_CALLS, _PROBED_MULTIPLY_ADDS = 3, 1.5e10
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,7 @@ class Variant:
     def _probes(self, fragile_first: tuple[int, ...]) -> list[int]:
         """Takes the calls that are nearest to a floor, and a typical one."""
         count = min(_PROBED_CALLS, _PROBED_MULTIPLY_ADDS / (multiply_adds(self._module) + 1))
-        count = max(1, int(count * (_THOROUGH_FACTOR if self._setting.is_thorough else 1)))
+        count = max(1, int(count))
         calls = list(fragile_first or (0,))
         if 1 < count < len(calls):
             calls.insert(0, calls.pop(max(len(calls) // 2, count - 1)))
