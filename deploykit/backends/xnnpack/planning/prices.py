@@ -5,6 +5,7 @@ from functools import cache
 from torch.fx import Graph, Node
 
 from deploykit.backends.xnnpack.kernels.cost import Cpu
+from deploykit.backends.xnnpack.kernels.kernel_costs import product_work
 from deploykit.backends.xnnpack.kernels.support import (
     channels_last_nodes,
     is_mean_of_squares,
@@ -26,6 +27,7 @@ from deploykit.graph.nodes import (
     variable_inputs,
 )
 
+_INDIRECTION = 1.03  # A convolution reads its rows through pointers, which costs this factor.
 _BYTES_OF_A_NODE = 400  # These describe it and its tensors in the file.
 
 
@@ -74,9 +76,14 @@ class Prices:
         Only the table's entry for a plain matrix product includes that.
         """
         work = delegated_work(unit.head, channels_last=True)
-        passes = 2 if work.kernel == "igemm" else 0
-        quantizing = passes * self.conversion(unit.inputs[0], activations, NumberFormat.INT8)
-        return quantizing + self.cpu.cost(work, NumberFormat.INT8_DYNAMIC)
+        cost = self.cpu.cost(work, NumberFormat.INT8_DYNAMIC)
+        if work.kernel != "igemm":
+            return cost
+        # The entry was fitted to larger kernels, and with one tap falls below the plain product.
+        rows, depth, columns, taps, groups = work.sizes
+        plain = self.cpu.cost(product_work(rows, depth, columns, groups), NumberFormat.INT8)
+        cost = max(cost, _INDIRECTION * plain) if taps == 1 else cost
+        return cost + 2 * self.conversion(unit.inputs[0], activations, NumberFormat.INT8)
 
     def _unit(self, unit: Unit, precision: NumberFormat) -> float:
         cpu, head = self.cpu, unit.head
