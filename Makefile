@@ -1,7 +1,7 @@
 BIN := .venv/bin
-CPP := $(shell find android_runner deploykit tests -name '*.cpp' -o -name '*.h')
+CPP := $(shell find android_runner benchmarks deploykit tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-qnnpack32 test-versions test-operators zoo lint lint-workflows format docs schema dist fuzz setup
+.PHONY: demo test test-quick test-qnnpack32 test-versions test-operators zoo compare lint lint-workflows format docs schema dist fuzz setup
 
 demo: setup
 	$(BIN)/deploykit push-and-bench examples/convnext.py --device virtual --with-stock -o runs/demo
@@ -31,6 +31,10 @@ test-operators: setup
 # This exports and profiles architectures of timm and torchvision. ONLY="ghostnet" chooses some.
 zoo: setup
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/zoo.py $(ONLY)
+
+# This compares deploykit with other runtimes. ARGS="--pretrained --tool mnn" goes to the script.
+compare: setup
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/with_peers.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff format --check

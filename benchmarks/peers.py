@@ -1,181 +1,148 @@
-"""Converts a model for ONNX Runtime and LiteRT, in each precision that they offer."""
+"""What the peers have in common: their settings, and conversions that are kept in the cache."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from importlib import metadata
-from importlib.util import find_spec
+from inspect import getfile
 from pathlib import Path
+from subprocess import run
+from typing import ClassVar
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
+from deploykit.formats.config.target import Target
 from deploykit.frontend.loading import Model
 from deploykit.frontend.structure import Tensors
-from deploykit.support.errors import summarize
-from deploykit.support.files import cached_folder, combined_digest, scratch_dir, sha256_of
+from deploykit.support.errors import SetupError, summarize
+from deploykit.support.files import cached_folder, combined_digest, sha256_of
 from deploykit.support.tensors import Array
+from deploykit.support.tools import run_tool
+from deploykit.support.versions import installed_version
 
-PACKAGES = {"LiteRT": "ai-edge-litert", "ONNX Runtime": "onnxruntime"}
+FP32_LANES, FP16_LANES = 4, 8
 _FAILURE = "failure.txt"
 
 
-@dataclass(frozen=True)
-class PeerModel:
-    tool: str
-    precision: str
-    file: Path
-
-
-def are_installed() -> bool:
-    return all(map(find_spec, ("litert_torch", "onnxruntime")))
+class ConversionError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
-class Converter:
+class Setting:
+    """One way for a tool to run a model."""
+
+    name: str
+    file: Callable[[], Path]  # This converts the model, or raises ConversionError.
+    options: Mapping[str, bool | int] = field(default_factory=dict)  # For peer_runtimes.load.
+    # It is a safer and slower form of these earlier settings, so it is needless if one passes.
+    safer_than: tuple[str, ...] = ()
+    least_float_instructions: float = 0  # It cannot do with fewer vector multiply-adds.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model at one size, with calibration samples of that size."""
+
     model: Model
     calibration: Sequence[Tensors]
     digest: str  # It stands for the model and its calibration in the cache.
 
-    def models(self, *, arm: bool, fp16: bool) -> list[PeerModel]:
-        """Returns the conversions that work, and prints why the others do not."""
-        tflite = self._cached("fp32.tflite", self._litert)
-        onnx = self._cached("fp32.onnx", self._onnx)
-        dynamic = self._cached("dynamic.tflite", _litert_dynamic, tflite)
-        # Without VNNI, x86 kernels saturate on 8-bit weights; ONNX Runtime advises 7 bits there.
-        bits = 8 if arm else 7
-        onnx_dynamic, onnx_static = partial(_onnx_dynamic, bits), partial(self._onnx_static, bits)
-        files = {
-            ("LiteRT", "fp32"): tflite,
-            ("LiteRT", "int8-dynamic"): dynamic,
-            ("LiteRT", "int8"): self._cached("static.tflite", self._litert_static, tflite),
-            ("ONNX Runtime", "fp32"): onnx,
-            ("ONNX Runtime", "int8-dynamic"): self._cached(
-                f"dynamic{bits}.onnx", onnx_dynamic, onnx
-            ),
-            ("ONNX Runtime", "int8"): self._cached(f"static{bits}.onnx", onnx_static, onnx),
-        }
-        if fp16:
-            files["LiteRT", "fp16"] = self._cached("fp16.tflite", _litert_fp16, tflite)
-            files["LiteRT", "int8-dynamic in fp16"] = self._cached(
-                "dynamic16.tflite", _litert_fp16, dynamic
-            )
-        for (tool, precision), file in files.items():
-            if not file.exists():
-                reason = file.with_name(_FAILURE).read_text()
-                print(f"{self.model.name}: {tool} fails in {precision}: {reason}", file=sys.stderr)
-        return [PeerModel(*name, file) for name, file in files.items() if file.exists()]
+    @property
+    def example(self) -> Tensors:
+        return self.calibration[0]
 
-    def _cached(self, name: str, convert: Callable[..., object], *sources: Path) -> Path:
-        """A failure is kept too, in the place of the file."""
-
-        def build(folder: Path) -> None:
-            try:
-                if not all(source.exists() for source in sources):
-                    raise RuntimeError("the conversion that it starts from failed")
-                with redirect_stdout(sys.stderr):
-                    convert(*sources, folder / name)
-            except Exception as error:
-                (folder / name).unlink(missing_ok=True)
-                (folder / _FAILURE).write_text(summarize(error))
-
-        parts = {package: metadata.version(package) for package in PACKAGES.values()}
-        key = combined_digest(parts | {"model": self.digest, "code": sha256_of(Path(__file__))})
-        return cached_folder(f"benchmark/{key}/{name}", build) / name
-
-    def _onnx(self, result: Path) -> None:
-        example = self.model.signature.example
-        names = [f"input{index}" for index in range(len(example))]
-        torch.onnx.export(
-            self.model.module.eval(),
-            example,
-            result,
-            input_names=names,
-            external_data=False,
-            verbose=False,
-        )
-
-    def _onnx_static(self, bits: int, original: Path, result: Path) -> None:
-        from onnxruntime import quantization
-
-        feeds = iter(self._feeds("input{}"))
-
-        class Reader(quantization.CalibrationDataReader):
-            def get_next(self) -> dict[str, Array] | None:
-                return next(feeds, None)
-
-        # Signed activations have the faster kernels on ARM, and unsigned ones on x86.
-        kind = quantization.QuantType.QInt8 if bits == 8 else quantization.QuantType.QUInt8
-        with scratch_dir() as scratch:
-            quantization.quant_pre_process(original, scratch / "model", skip_symbolic_shape=True)
-            quantization.quantize_static(
-                scratch / "model",
-                result,
-                Reader(),
-                per_channel=True,
-                reduce_range=bits == 7,
-                activation_type=kind,
-            )
-
-    def _litert(self, result: Path) -> None:
-        import litert_torch
-
-        litert_torch.convert(self.model.module.eval(), self.model.signature.example).export(
-            str(result)
-        )
-
-    def _litert_static(self, original: Path, result: Path) -> None:
-        from ai_edge_quantizer import quantizer, recipe
-
-        maker = quantizer.Quantizer(str(original), recipe.static_wi8_ai8())
-        for edge in ("INPUT", "OUTPUT"):  # Float in and out, like every other competitor.
-            maker.update_quantization_recipe(".*", edge, algorithm_key="no_quantize")
-        feeds = [
-            {name: _narrowed(array) for name, array in feed.items()}
-            for feed in self._feeds("args_{}")
-        ]
-        ranges = maker.calibrate({"serving_default": feeds})
-        result.write_bytes(maker.quantize(ranges).quantized_model)
-
-    def _feeds(self, name: str) -> list[dict[str, Array]]:
+    def feeds(self, name: str) -> list[dict[str, Array]]:
         return [
             {name.format(index): tensor.numpy() for index, tensor in enumerate(inputs)}
             for inputs in self.calibration
         ]
 
+    @property
+    def multiply_adds(self) -> float:
+        return sum(self._flops.values()) / 2
 
-def _narrowed(array: Array) -> Array:
-    """LiteRT's converter turns int64 inputs, such as token ids, into int32."""
-    return array.astype("int32") if array.dtype == "int64" else array
+    @property
+    def convolution_multiply_adds(self) -> float:
+        return self._flops.get(torch.ops.aten.convolution, 0) / 2
+
+    @cached_property
+    def _flops(self) -> dict[object, int]:
+        with FlopCounterMode(display=False) as counter:
+            self.model(self.example)
+        return dict(counter.get_flop_counts()["Global"])
 
 
-def _onnx_dynamic(bits: int, original: Path, result: Path) -> None:
-    from onnxruntime import quantization
+@dataclass(frozen=True)
+class Peer:
+    name: ClassVar[str]
+    runtime: ClassVar[str]  # The package that has a wheel for aarch64.
+    converters: ClassVar[tuple[str, ...]]  # The other packages that it needs on the host.
 
-    with scratch_dir() as scratch:
-        quantization.quant_pre_process(original, scratch / "model", skip_symbolic_shape=True)
-        quantization.quantize_dynamic(
-            scratch / "model", result, ["MatMul", "Gemm"], per_channel=True, reduce_range=bits == 7
+    source: Source
+
+    def settings(self, target: Target) -> list[Setting]:
+        """Those that could be the fastest on the target, with the likeliest first."""
+        raise NotImplementedError
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return all(map(installed_version, (cls.runtime, *cls.converters)))
+
+    @cached_property
+    def digest(self) -> str:
+        parts = {name: metadata.version(name) for name in (self.runtime, *self.converters)}
+        code = sha256_of(Path(getfile(type(self))))
+        return combined_digest(parts | {"model": self.source.digest, "code": code})
+
+    def conversion(
+        self, name: str, convert: Callable[..., object], *origins: Callable[[], Path]
+    ) -> Callable[[], Path]:
+        """`convert` gets the origins and the file to write. A failure is kept in its place."""
+
+        def build(folder: Path) -> None:
+            try:
+                with redirect_stdout(sys.stderr):
+                    convert(*(origin() for origin in origins), folder / name)
+            except SetupError:
+                raise
+            except Exception as error:
+                known = isinstance(error, ConversionError)
+                (folder / _FAILURE).write_text(str(error) if known else summarize(error))
+
+        @cache
+        def file() -> Path:
+            folder = cached_folder(f"benchmark/{self.digest}/{name}", build)
+            if (folder / _FAILURE).exists():
+                raise ConversionError((folder / _FAILURE).read_text())
+            return folder / name
+
+        return file
+
+
+def run_converter(*command: str | Path, result: Path) -> None:
+    """Native converters run in a process of their own, as they abort on some models."""
+    done = run(
+        command, cwd=result.parent, capture_output=True, text=True, errors="replace", check=False
+    )
+    if done.returncode or not result.exists():
+        last_words = " ".join((done.stdout + done.stderr).split())[-200:]
+        raise ConversionError(f"the converter ends with status {done.returncode}: {last_words}")
+
+
+def unpacked_wheel(package: str, version: str, *options: str) -> Path:
+    """A folder for PYTHONPATH. The options tell pip of another platform."""
+
+    def fetch(folder: Path) -> None:
+        run_tool(
+            *(sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"),
+            *(*options, "--no-compile", "--target", folder, f"{package}=={version}"),
+            failure=f"The wheel of {package} {version} could not be downloaded.",
+            remedy="Check that pip can reach its index.",
         )
 
-
-def _litert_dynamic(original: Path, result: Path) -> None:
-    from ai_edge_quantizer import quantizer, recipe
-
-    maker = quantizer.Quantizer(str(original), recipe.dynamic_wi8_afp32())
-    result.write_bytes(maker.quantize().quantized_model)
-
-
-def _litert_fp16(original: Path, result: Path) -> None:
-    """Marks the model as fit for fp16, which makes LiteRT ask XNNPACK for that."""
-    from ai_edge_litert import schema_py_generated as schema
-    from ai_edge_litert.tools import flatbuffer_utils
-
-    model = flatbuffer_utils.read_model(str(original))
-    value, entry = schema.BufferT(), schema.MetadataT()
-    value.data = list(b"fp16accfp16")
-    entry.name, entry.buffer = "reduced_precision_support", len(model.buffers)
-    model.buffers.append(value)
-    model.metadata = [*(model.metadata or ()), entry]
-    flatbuffer_utils.write_model(model, str(result))
+    platform = combined_digest({"options": repr(options), "python": sys.version})
+    return cached_folder(f"benchmark/wheels-{platform}/{package}-{version}", fetch)
