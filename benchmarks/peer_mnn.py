@@ -21,6 +21,7 @@ _QUANTIZE = (sys.executable, "-c", "import sys, _tools; _tools.mnnquant(sys.argv
 # In 3.6.1, calibration by KL crashes. The other two methods are no way out: on samples that are
 # not image files, ADMM reads only the last one, and EMA leaves nothing of a ResNet's output.
 _QUANTIZER_VERSION = "3.2.0"
+# Weights are asymmetric by default. Naming --weightQuantAsymmetric makes them symmetric.
 _BYTE_WEIGHTS = ("--weightQuantBits=8", "--hqq")
 _LOW = 2  # Low precision means fp16, and low memory means dynamic quantization.
 
@@ -33,11 +34,7 @@ class MNN(Peer):
         plain = self.conversion("fp32.mnn", partial(_convert, ()), onnx)
 
         def weights(block: int) -> Callable[[], Path]:
-            flags = (
-                "--weightQuantBits=8",
-                "--weightQuantAsymmetric",
-                f"--weightQuantBlock={block}",
-            )
+            flags = (*_BYTE_WEIGHTS, f"--weightQuantBlock={block}")
             return self.conversion(f"weights{block}.mnn", partial(_convert, flags), onnx)
 
         dynamic = {"memory": _LOW}
