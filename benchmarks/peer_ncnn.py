@@ -43,14 +43,19 @@ class Ncnn(Peer):
             } | files
         else:
             print(f"ncnn's int8 is left out without {' and '.join(_QUANTIZERS)}.", file=sys.stderr)
-        if "fp16" in target.features:
-            floats = {"fp16": _options(fp16=True, arithmetic=True)}
-        else:
-            floats = {"bf16 storage": _options(bf16=True)}
-        floats |= {"fp16 storage": _options(fp16=True), "fp32": _options()}
-        # Narrow storage alone saves memory traffic but costs conversions, so fp32 may beat it.
+        floats = {
+            "fp16": _options(fp16=True, arithmetic=True),
+            "bf16 storage": _options(bf16=True),
+            "fp16 storage": _options(fp16=True),
+            "fp32": _options(),
+        }
+        if "fp16" not in target.features:
+            del floats["fp16"]
+        # Convolutions are fastest in fp16, but Gemm need not be. Narrow storage alone saves memory
+        # traffic and costs conversions, so the other three are in no order.
+        fp16_leads = self.source.convolution_multiply_adds > self.source.multiply_adds / 2
         return [
-            Setting(prefix + name, file, options, () if name == "fp16" else (f"{prefix}fp16",))
+            Setting(prefix + name, file, options, (f"{prefix}fp16",) if fp16_leads else ())
             for prefix, file in files.items()
             for name, options in floats.items()
         ]
