@@ -7,7 +7,6 @@ it. A program with custom ops is not measured on ARM, as the published runtime l
 """
 
 import argparse
-import math
 import time
 from pathlib import Path
 from statistics import median
@@ -15,7 +14,8 @@ from statistics import median
 import numpy as np
 import torch
 from executorch.extension.pybindings import portable_lib
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from language_quality import eager_log_probabilities, print_quality, windows
+from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from deploykit.backends.xnnpack.program import read_method
@@ -30,32 +30,16 @@ import executorch.extension.llm.custom_ops.custom_ops
 import executorch.kernels.quantized  # noqa: F401
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
-WINDOWS, WINDOW_TOKENS = 12, 256
 CONTEXTS = (64, 512, 1024)
 QUESTION = "What is the capital of France?"
-
-
-def windows(tokenizer, text: Path) -> torch.Tensor:
-    tokens = torch.tensor(tokenizer(text.read_text("utf-8-sig"), verbose=False).input_ids)
-    starts = torch.linspace(0, len(tokens) - WINDOW_TOKENS, WINDOWS).long()
-    return torch.stack([tokens[start : start + WINDOW_TOKENS] for start in starts])
 
 
 def step(program, token: int, position: int) -> torch.Tensor:
     return program.forward([torch.tensor([[token]]), torch.tensor([position])])[0].flatten()
 
 
-def print_quality(program, rows: torch.Tensor, eager: torch.Tensor) -> None:
-    """`eager` holds the eager model's log-probabilities for each token but the last."""
-    losses, divergences, agreeing = [], [], []
-    for row, expected in zip(rows, eager, strict=True):
-        found = [step(program, int(token), place) for place, token in enumerate(row[:-1])]
-        found = torch.stack(found).log_softmax(1)
-        losses.append(-found.gather(1, row[1:, None]).mean().item())
-        divergences.append((expected.exp() * (expected - found)).sum(1).mean().item())
-        agreeing.append((found.argmax(1) == expected.argmax(1)).float().mean().item())
-    print(f"  perplexity {math.exp(np.mean(losses)):.3f}, KL divergence {np.mean(divergences):.4f}")
-    print(f"  the eager model's first choice in {np.mean(agreeing):.1%} of steps")
+def window_logits(program, row: torch.Tensor) -> torch.Tensor:
+    return torch.stack([step(program, int(token), place) for place, token in enumerate(row[:-1])])
 
 
 def print_host_times(programs: dict) -> None:
@@ -104,14 +88,12 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     rows = windows(tokenizer, arguments.text)
     if "quality" not in arguments.skip:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-        eager = torch.stack([model(row[None]).logits[0, :-1].log_softmax(1) for row in rows])
-        print(f"eager: perplexity {eager.gather(2, rows[:, 1:, None]).mean().neg().exp():.3f}")
+        eager = eager_log_probabilities(arguments.model, rows)
     programs = {path: portable_lib._load_for_executorch(str(path)) for path in arguments.programs}
     for path, program in programs.items():
         print(f"{path}: {path.stat().st_size / 1e6:.2f} MB")
         if "quality" not in arguments.skip:
-            print_quality(program, rows, eager)
+            print_quality((window_logits(program, row) for row in rows), rows, eager)
             print(f"  TextLLMRunner answers {answer(path, arguments.model, tokenizer)!r}")
         has_custom_ops = any(op.startswith("llama::") for op in read_method(path).operators)
         if not ("arm" in arguments.skip or has_custom_ops):
