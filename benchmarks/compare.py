@@ -67,7 +67,7 @@ class Choices:
 def count_on_arm(subject: Subject, target: Target, choices: Choices) -> Iterator[Entry]:
     emulator = Emulator(CORES[str(target.emulated_cpu)], target.abi)
 
-    def own(floor_db: float) -> Entry | None:
+    def own(floor_db: float | None) -> Entry | None:
         program = subject.own_artifact(target, floor_db).program
         parts = {"model": subject.digest, "program": sha256_of(program)}
         return recorded(
@@ -83,12 +83,16 @@ def count_on_arm(subject: Subject, target: Target, choices: Choices) -> Iterator
 
 
 def own_entries(
-    measure: Callable[[float], Entry], floor_db: float = DEFAULT_MIN_SQNR_DB
+    measure: Callable[[float | None], Entry], floor_db: float = DEFAULT_MIN_SQNR_DB
 ) -> Iterator[Entry]:
-    """As the other tools move on to a safer precision, deploykit moves on to a higher floor."""
-    for margin_db in MARGINS_DB:
-        entry = measure(floor_db + margin_db)
-        yield replace(entry, precision=f"--min-sqnr {floor_db + margin_db:g}" if margin_db else "")
+    """As the other tools move on to a safer precision, deploykit moves on to a higher floor.
+
+    It begins with default options, which judge a classifier by its KL divergence and not in dB.
+    """
+    defaults = [None] if floor_db == DEFAULT_MIN_SQNR_DB else []
+    for asked_db in (*defaults, *(floor_db + margin_db for margin_db in MARGINS_DB)):
+        entry = measure(asked_db)
+        yield replace(entry, precision=f"--min-sqnr {asked_db:g}" if asked_db else "")
         if entry.passes(floor_db):
             return
 
@@ -178,7 +182,8 @@ def time_on_host(subject: Subject, target: Target, choices: Choices) -> Iterator
     """One thread, and every competitor in turn in each round."""
     calls = {}
     if OWN in choices.tools:
-        calls[OWN, ""] = _in_process(subject.own_artifact(target, choices.floor_db).program)
+        asked_db = None if choices.floor_db == DEFAULT_MIN_SQNR_DB else choices.floor_db
+        calls[OWN, ""] = _in_process(subject.own_artifact(target, asked_db).program)
     for competitor in subject.competitors(target):
         for setting in competitor.settings(target) if competitor.name in choices.tools else ():
             try:

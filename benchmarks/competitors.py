@@ -18,7 +18,7 @@ from deploykit import Artifact, ExportOptions, Recipe, load_target
 from deploykit.backends.xnnpack import stock
 from deploykit.exporting.cache import tensor_digest
 from deploykit.exporting.exporter import Exporter
-from deploykit.formats.config.options import DEFAULT_EFFORT, DEFAULT_MIN_SQNR_DB
+from deploykit.formats.config.options import DEFAULT_EFFORT
 from deploykit.formats.config.source import ModelSource
 from deploykit.formats.config.target import Target
 from deploykit.formats.number_format import STOCK_FORMATS, NumberFormat
@@ -87,8 +87,10 @@ class Subject:
         """The worst SQNR of these outputs for the first unseen inputs."""
         return min(map(worst_sqnr_db, self.references, outputs))
 
-    def own_artifact(self, target: Target, min_sqnr_db: float = DEFAULT_MIN_SQNR_DB) -> Artifact:
-        options = ExportOptions(effort=self._effort, min_sqnr=min_sqnr_db)
+    def own_artifact(self, target: Target, min_sqnr_db: float | None = None) -> Artifact:
+        """Without a floor, each output is held to the default one for its kind."""
+        floor = {} if min_sqnr_db is None else {"min_sqnr": min_sqnr_db}
+        options = ExportOptions(effort=self._effort, **floor)
         with Exporter(self.model, target, options) as exporter:
             return exporter.candidate(Recipe())
 

@@ -33,11 +33,12 @@ def test_a_tool_is_shown_at_its_cheapest_precision_that_keeps_the_floor(compare,
 
 def test_an_export_that_misses_on_unseen_inputs_is_replaced_and_the_table_says_so(compare, capsys):
     def measure(floor_db):
+        floor_db = floor_db or 20
         return compare.Entry("deploykit", "auto", {"cycles": floor_db}, floor_db - 0.2)
 
     entries = list(compare.own_entries(measure))
     compare.print_table("", "cycles", {"net": entries})
-    assert len(entries) == 2
+    assert [it.precision for it in entries] == ["", "--min-sqnr 25", "--min-sqnr 26"]
     assert "| net | 26 (--min-sqnr 26, 26 dB) |" in capsys.readouterr().out
 
 

@@ -192,7 +192,9 @@ def _steps(build: Builder, length: Size, more: int, stride: int) -> Size:
         return (length + more + stride - 1) // stride
     if stride == 1:
         return build(operator.add, length, more) if more else length
-    return build(operator.add, build(operator.floordiv, build(operator.add, length, more - 1), stride), 1)
+    return build(
+        operator.add, build(operator.floordiv, build(operator.add, length, more - 1), stride), 1
+    )
 
 
 def _interleaved(
