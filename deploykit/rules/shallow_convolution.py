@@ -78,13 +78,17 @@ def _stacked_rows(build: Builder, layer: LinearMap, rows: int) -> Node:
     """Returns, for each row of the result, the input's rows under each row of taps in turn."""
     batch, channels, height, width = shape(layer.input)
     taps, stride, above = layer.kernel[0], layer.stride[0], layer.padding[0]
-    places = [divmod(tap * layer.dilation[0], stride) for tap in range(taps)]
+    # If only one tap reads the padding, it is cheaper to pad its rows than the whole input.
+    pads_late = height == rows * stride and (taps, above, layer.dilation[0]) == (stride + 1, 1, 1)
+    places = [divmod(tap * layer.dilation[0] - pads_late, stride) for tap in range(taps)]
     strides = rows + places[-1][0]
-    x = build.pad(layer.input, {2: (above, strides * stride - height - above)})
+    x = layer.input
+    x = x if pads_late else build.pad(x, {2: (above, strides * stride - height - above)})
     if taps == stride and strides == rows:
         x = build.permute(build.reshape(x, [batch, channels, rows, taps, width]), (0, 3, 1, 2, 4))
         return build.reshape(x, [batch, taps * channels, rows, width])
     # XNNPACK has no slice with a step, so the rows of one stride are laid side by side.
     x = build.reshape(x, [batch, channels, strides, stride * width])
     phases = [build.slice(x, 3, phase * width, (phase + 1) * width) for phase in range(stride)]
-    return build.cat([build.slice(phases[phase], 2, row, row + rows) for row, phase in places], 1)
+    cut = ((build.slice(phases[at], 2, max(row, 0), row + rows), row) for row, at in places)
+    return build.cat([build.pad(part, {2: (max(-row, 0), 0)}) for part, row in cut], 1)

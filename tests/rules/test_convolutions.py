@@ -224,7 +224,7 @@ def test_a_depthwise_for_qnnpack_becomes_3x3_and_5x5(kernel, stride, dilation, p
 
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding", "dilation", "height"),
-    [(7, 2, 3, 1, 128), (8, 8, 0, 1, 259), (5, 1, 1, 2, 61), (4, 3, 0, 1, 200)],
+    [(7, 2, 3, 1, 128), (8, 8, 0, 1, 259), (5, 1, 1, 2, 61), (4, 3, 0, 1, 200), (3, 2, 1, 1, 224)],
 )
 def test_shallow_convolution(kernel, stride, padding, dilation, height):
     conv = nn.Conv2d(3, 64, kernel, stride, padding, dilation)
