@@ -4,8 +4,8 @@ What: `F.pad` or `ZeroPad2d` feeding a convolution, which could do that padding 
 Why: The padded tensor is a copy; a convolution's own padding is free.
 Example:
     self.conv(F.pad(x, (1, 1, 1, 1)))
-Remedy: `export` moves it into the convolution. XNNPACK pads both sides alike, so one-sided padding
-moves only where the stride leaves the other side unread.
+Remedy: `export` moves it into the convolution. One-sided padding follows as the program is written,
+if its input is channels-last.
 """
 
 from dataclasses import replace
