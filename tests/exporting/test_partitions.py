@@ -15,11 +15,14 @@ from tests.support.models import Function, export_module, like, worst_db
 FP32, FP16, INT8 = NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8
 
 
-def transposes(artifact):
+def node_kinds(artifact):
     with open_program(artifact.program) as program:
         graphs = map(program.delegated_graph, program.root.execution_plan[0].delegates)
-        kinds = [node.xnode_union_type for graph in graphs for node in graph.xnodes]
-    return kinds.count("XNNStaticTranspose")
+        return [node.xnode_union_type for graph in graphs for node in graph.xnodes]
+
+
+def transposes(artifact):
+    return node_kinds(artifact).count("XNNStaticTranspose")
 
 
 def test_an_fp32_op_between_fp16_layers_ends_no_partition(tmp_path):
@@ -29,6 +32,7 @@ def test_an_fp32_op_between_fp16_layers_ends_no_partition(tmp_path):
     manifest = artifact.manifest
     assert (manifest.layer_precisions, manifest.partitions) == ({"fp16": 1.0}, 1)
     assert (manifest.operators, transposes(artifact)) == ((), 2)
+    assert node_kinds(artifact)[-1] == "XNNConvert"  # The result is transposed while it is narrow.
     assert worst_db(artifact, module, [like(example, 99)]) > 45
 
 

@@ -62,7 +62,7 @@ def _release(value: int, makers: dict[int, Any], readers: Counter[int]) -> None:
 
 
 def _merged(graph: Any, last: Any, makers: dict[int, Any], readers: Counter[int]) -> list[Any]:
-    """Returns nodes that give the result of `last` with fewer transposes, or else none."""
+    """Returns nodes that give the result of `last` with less transposing, or else none."""
     for chain in reversed(list(_chains(graph, last, makers))):
         transposes = [node for node in chain if isinstance(node, XNNStaticTranspose)]
         steps = [(tensor_of(graph, node.input_id).dims, node.perm) for node in transposes]
@@ -73,7 +73,8 @@ def _merged(graph: Any, last: Any, makers: dict[int, Any], readers: Counter[int]
         kept = chain[: max(shared, default=-1) + 1]  # Others read these, so they still run.
         if any(isinstance(node, XNNConvert) for node in kept):
             continue
-        if sum(node not in kept for node in transposes) > whole.moves:
+        saved = sum(node not in kept for node in transposes) - whole.moves
+        if saved > 0 or (saved == 0 and _widens(graph, chain[0])):
             return _emitted(graph, chain, whole)
     return []
 
@@ -89,8 +90,14 @@ def _chains(graph: Any, last: Any, makers: dict[int, Any]) -> Iterator[list[Any]
         if isinstance(node, XNNConvert):
             kinds.remove(XNNConvert)
         chain = [node, *chain]
-        if isinstance(node, XNNStaticTranspose):
+        if isinstance(node, XNNStaticTranspose) or _widens(graph, node):
             yield chain
+
+
+def _widens(graph: Any, node: Any) -> bool:
+    """Whether this is a cast from fp16 to fp32, before which a transpose moves half the bytes."""
+    ends = [tensor_of(graph, end).datatype for end in (node.input_id, node.output_id)]
+    return ends == [XNNDatatype.xnn_datatype_fp16, XNNDatatype.xnn_datatype_fp32]
 
 
 def _emitted(graph: Any, chain: Sequence[Any], whole: Rearrangement) -> list[Any]:
