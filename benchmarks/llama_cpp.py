@@ -97,7 +97,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("text", type=Path)
     parser.add_argument("other_text", type=Path)
     parser.add_argument("--size-mb", type=float, required=True)
-    parser.add_argument("--nearest", type=int, default=3, help="how many quantizations to score")
+    parser.add_argument("--nearest", type=int, default=1, help="how many quantizations to score")
     parser.add_argument("--type", action="append", help="choose among these quantizations")
     parser.add_argument(
         "--splitter", default="smollm", help="llama.cpp's name of the pre-tokenizer"
