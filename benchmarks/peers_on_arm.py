@@ -91,7 +91,9 @@ def _arguments(folder: Path, setting: Setting, inputs: Sequence[Sequence[Array]]
 
 def _results(folder: Path, log: str) -> tuple[int, Outputs]:
     if not (folder / "outputs.npz").exists():
-        raise RunError(" ".join(log.split())[-200:] or "it crashes")
+        # The runtimes print their reason before Python's traceback, whose frames are indented.
+        lines = [line for line in log.splitlines() if not line.startswith((" ", "Traceback"))]
+        raise RunError("; ".join(filter(None, lines))[-200:] or "it crashes")
     duration_ns, *outputs = np.load(folder / "outputs.npz").values()
     half = len(outputs) // 2
     return int(duration_ns), (outputs[:half], outputs[half:])
