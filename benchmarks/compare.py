@@ -93,7 +93,7 @@ def own_entries(
     for asked_db in (*defaults, *(floor_db + margin_db for margin_db in MARGINS_DB)):
         entry = measure(asked_db)
         yield replace(entry, precision=f"--min-sqnr {asked_db:g}" if asked_db else "")
-        if entry.passes(floor_db):
+        if asked_db and entry.passes(floor_db):
             return
 
 

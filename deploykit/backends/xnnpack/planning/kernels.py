@@ -1,14 +1,18 @@
 """What the planner decides for a unit, and for a whole graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from torch.fx import GraphModule
+
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.planning.qparams import UnitFormats
-from deploykit.backends.xnnpack.planning.tiling import ONE_ROW, Tiling
+from deploykit.backends.xnnpack.planning.tiling import ONE_ROW, Tiling, with_tilings
 from deploykit.formats.number_format import NumberFormat
+from deploykit.formats.plan import LayerForm
+from deploykit.quantization.calibration import Ranges
 
 
 class Kernel(NamedTuple):
@@ -24,6 +28,19 @@ class Kernel(NamedTuple):
     def is_winograd(self) -> bool:
         return self.tiling is not None and self.tiling.tile != ONE_ROW
 
+    @property
+    def form(self) -> LayerForm:
+        assert self.tiling is not None
+        return LayerForm(
+            tile=self.tiling.tile, transforms=self.activations, products=self.precision
+        )
+
+    @property
+    def shown(self) -> NumberFormat:
+        """A tiled layer counts as fp16 if its transforms are, since they can fail on ARM."""
+        in_fp16 = self.tiling and self.activations is NumberFormat.FP16
+        return NumberFormat.FP16 if in_fp16 else self.precision
+
     @classmethod
     def plain(cls, precision: NumberFormat) -> Self:
         return cls(precision, precision.activations)
@@ -33,6 +50,10 @@ class Kernel(NamedTuple):
 class Kernels:
     of: Mapping[Unit, Kernel]
     for_growth: float = field(default=0.0, compare=False)  # The price of the bytes of its tilings.
+
+    @classmethod
+    def in_fp32(cls, units: Iterable[Unit]) -> Self:
+        return cls(dict.fromkeys(units, Kernel.plain(NumberFormat.FP32)))
 
     @classmethod
     def inside(cls, kernel: Kernel) -> Self:
@@ -60,3 +81,17 @@ class Kernels:
     def key(self) -> object:
         """Plans with equal keys give the same program."""
         return (*self.formats.values(), *self.tiled.values())
+
+    def expanded(
+        self, module: GraphModule, ranges: Ranges
+    ) -> tuple[GraphModule, UnitFormats, Ranges]:
+        """Returns the graph in which the layers have their forms, with its formats and ranges."""
+        if not self.tiled:
+            return module, self.formats, ranges
+        result, twins = with_tilings(module, (it.tiling for it in self.of.values() if it.tiling))
+        formats = dict[Unit, NumberFormat]()
+        for unit, kernel in self.of.items():
+            parts = Kernels.inside(kernel).formats if kernel.tiling else {unit: kernel.precision}
+            for part, precision in parts.items():
+                formats[Unit(part.kind, tuple(twins[node] for node in part.nodes))] = precision
+        return result, formats, {twins[node]: seen for node, seen in ranges.items()}

@@ -83,7 +83,7 @@ class Prices:
         rows, depth, columns, taps, groups = work.sizes
         plain = self.cpu.cost(product_work(rows, depth, columns, groups), NumberFormat.INT8)
         cost = max(cost, _INDIRECTION * plain) if taps == 1 else cost
-        return cost + 2 * self.conversion(unit.inputs[0], activations, NumberFormat.INT8)
+        return cost + 2 * self.conversion(first_input(unit.head), activations, NumberFormat.INT8)
 
     def _unit(self, unit: Unit, precision: NumberFormat) -> float:
         cpu, head = self.cpu, unit.head

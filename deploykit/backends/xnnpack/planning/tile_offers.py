@@ -34,7 +34,7 @@ _GROWTH_FOR_TIME, _FREE_BYTES = 8, 2e6
 # With several threads, every op wakes the others and waits for them. This is that cost, in
 # entries into a partition.
 _HANDOVER = 3
-_LEAST_OPS = 5  # A form has at least this many for each result along a side of its tile.
+_LEAST_OPS = 3  # A form has about this many, or more, for each result along a side of its tile.
 # The factor that quantizes an fp16 tensor is in fp16 too, and overflows where the tensor's range is
 # below 0.004. This leaves room for inputs that are sixty times quieter than the samples.
 _LEAST_PEAK = 0.25
@@ -53,7 +53,8 @@ def may_take_winograd_form(unit: Unit) -> bool:
 
 
 def _is_layer(unit: Unit) -> bool:
-    return unit.kind is Kind.LINEAR_MAP and not unit.head.meta.get(FLOAT_ONLY)
+    is_layer = unit.kind is Kind.LINEAR_MAP and bool(unit.inputs)
+    return is_layer and not unit.head.meta.get(FLOAT_ONLY)
 
 
 def _tiles(layer: LinearMap) -> list[winograd.Tile]:
@@ -84,8 +85,8 @@ class TileOffers:
     def offers(self, choices: Mapping[Unit, Choices], units: Collection[Unit]) -> Offers:
         """Layers that are alike in their sizes get the same forms, which are compared only once."""
         # Bytes are cheapest in the largest plan, so what does not pay there pays nowhere.
-        in_fp32 = Kernels(dict.fromkeys(choices, Kernel.plain(NumberFormat.FP32)))
-        byte_price, best = growth_price(self._prices, in_fp32), dict[str, list[LayerForm]]()
+        byte_price = growth_price(self._prices, Kernels.in_fp32(choices))
+        best: dict[str, list[LayerForm]] = {}
         offers: dict[Unit, list[Kernel]] = {}
         for unit in filter(_is_layer, units):
             precisions, source = choices[unit].precisions, _layer(unit).input
@@ -120,15 +121,12 @@ class TileOffers:
         handover = _HANDOVER * prices.cpu.partition_cost
         for form in _forms(layer, precisions):
             direct = Kernel(form.products, form.transforms)
-            if form.tile == ONE_ROW:
-                plain = (Kernel.plain(form.products), Kernel.plain(form.transforms))
-                least = min(prices.cost(unit, each) for each in plain)
-                yield from [form] if least > _LEAST_OPS * handover else []
+            # A layer that is too small for the form's ops need not be built to be rejected.
+            is_small = prices.cost(unit, direct) < handover * _LEAST_OPS * sum(form.tile)
+            if form.tile == ONE_ROW and not is_small:
+                yield form
+            if form.tile == ONE_ROW or is_small or not self._with_winograd:
                 continue
-            if not self._with_winograd or prices.cost(
-                unit, direct
-            ) < 2 * handover * _LEAST_OPS * sum(form.tile):
-                continue  # This spares building what the next test would reject.
             kernel = self._kernel(unit, form)
             cost, ops = prices.cost(unit, kernel), len(Kernels.inside(kernel).of)
             if cost + 2 * handover * ops > prices.cost(unit, direct):
@@ -139,7 +137,7 @@ class TileOffers:
                 yield form
 
     def _is_in_range(self, unit: Unit, form: LayerForm) -> bool:
-        """A mask's infinity would spread over its whole tile, and become NaN there."""
+        """Checks the transformed values. A mask's infinity would make its whole tile NaN."""
         reads_fp16 = form.products.quantizes_weights and form.transforms is NumberFormat.FP16
         if reads_fp16 and self._ranges[unit.inputs[0]].peak < _LEAST_PEAK:
             return False

@@ -14,16 +14,14 @@ from deploykit.backends.xnnpack.lowering.quantize import apply_plan
 from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
 from deploykit.backends.xnnpack.planning.planner import Planner
 from deploykit.backends.xnnpack.planning.prices import Prices
-from deploykit.backends.xnnpack.planning.qparams import UnitFormats
 from deploykit.backends.xnnpack.planning.regions import float_regions
 from deploykit.backends.xnnpack.planning.sensitivity import Noise, estimate_noise
 from deploykit.backends.xnnpack.planning.simulator import Simulator
 from deploykit.backends.xnnpack.planning.storage import plan_bits, plan_bytes
 from deploykit.backends.xnnpack.planning.tile_offers import TileOffers
-from deploykit.backends.xnnpack.planning.tiling import with_tilings
 from deploykit.formats.manifest import PlanSummary
 from deploykit.formats.number_format import AllowedFormats, NumberFormat
-from deploykit.formats.plan import LayerForm, MethodPlan, PlanMismatchError
+from deploykit.formats.plan import MethodPlan, PlanMismatchError
 from deploykit.graph.linear_maps import multiply_add_shares, multiply_adds
 from deploykit.graph.nodes import FLOAT_ONLY, stable_names
 from deploykit.quantization.calibration import Ranges, calibrate, calibrate_sequence
@@ -150,9 +148,7 @@ class Variant:
     def _rung(self, own: Planner, planner: Planner, rung: int) -> Plan:
         """`own` makes the plan, and `planner`, which may know more formats, says what it costs."""
         if rung == _RUNGS:
-            return self._plan(
-                Kernels(dict.fromkeys(self._units, Kernel.plain(NumberFormat.FP32))), planner
-            )
+            return self._plan(Kernels.in_fp32(self._units), planner)
         price = _price(own, rung)
         return self._plan(own.plan(self._noise(planner), price) if rung else own.cheapest, planner)
 
@@ -161,11 +157,11 @@ class Variant:
 
         def quantize() -> GraphModule:
             self._round_to_4_bits([unit for unit in formats if formats[unit] is NumberFormat.INT4])
-            return apply_plan(*_expanded(self._module, plan, self._ranges))
+            return apply_plan(*plan.expanded(self._module, self._ranges))
 
         chosen = {
             "formats": {names[unit.head]: precision for unit, precision in formats.items()},
-            "forms": {names[unit.head]: _stored(kernel) for unit, kernel in plan.tiled.items()},
+            "forms": {names[unit.head]: kernel.form for unit, kernel in plan.tiled.items()},
         }
         is_exact = set(formats.values()) <= {NumberFormat.FP32} and not plan.tiled
         sizes = self._prices.bytes
@@ -175,7 +171,7 @@ class Variant:
         )
         made = Plan(
             self._module,
-            {unit.output: _shown(kernel) for unit, kernel in plan.of.items()},
+            {unit.output: kernel.shown for unit, kernel in plan.of.items()},
             self.made_by.model_copy(update=chosen),
             partial(self._summary, plan, planner),
             quantize,
@@ -243,34 +239,6 @@ class Variant:
             float_regions=float_regions(plan, planner, noise),
             equalized=self.graph.layers,
         )
-
-
-def _shown(kernel: Kernel) -> NumberFormat:
-    """A tiled layer counts as fp16 if its transforms are, since they can fail on ARM."""
-    in_fp16 = kernel.tiling and kernel.activations is NumberFormat.FP16
-    return NumberFormat.FP16 if in_fp16 else kernel.precision
-
-
-def _stored(kernel: Kernel) -> LayerForm:
-    assert kernel.tiling is not None
-    tile = kernel.tiling.tile
-    return LayerForm(tile=tile, transforms=kernel.activations, products=kernel.precision)
-
-
-def _expanded(
-    module: GraphModule, plan: Kernels, ranges: Ranges
-) -> tuple[GraphModule, UnitFormats, Ranges]:
-    """Returns the graph in which the layers have their Winograd forms, with its plan and ranges."""
-    if not plan.tiled:
-        return module, plan.formats, ranges
-    result, twins = with_tilings(module, (it.tiling for it in plan.of.values() if it.tiling))
-    formats = dict[Unit, NumberFormat]()
-    for unit, kernel in plan.of.items():
-        parts = Kernels.inside(kernel).formats if kernel.tiling else {unit: kernel.precision}
-        formats |= {
-            Unit(it.kind, tuple(twins[node] for node in it.nodes)): parts[it] for it in parts
-        }
-    return result, formats, {twins[node]: seen for node, seen in ranges.items()}
 
 
 def _optional_kernels(planner: Planner) -> frozenset[object]:
