@@ -58,6 +58,8 @@ class Plan:
     weight_bytes: float = 0.0  # An estimate, if the backend makes one.
     weight_bits: Mapping[str, int] = field(default_factory=dict)  # By digest, for shared weights.
     is_the_models_own: bool = False  # Whether it keeps the formats of an already quantized model.
+    # The kernels that compute anything in fp16, which ARM does less exactly than this computer.
+    in_fp16: Sequence[Node] = ()
 
     @cached_property
     def key(self) -> str:

@@ -56,12 +56,7 @@ def fp16_at_fault(trials: Trials, built: Built) -> dict[str, list[Node]]:
     """Finds the fp16 kernels whose own error on ARM is the largest, in the calls that failed."""
     assert trials.on_arm is not None
     plans, calls = built.plans, built.failed_on_arm
-    in_fp16 = {
-        name: [
-            node for node, precision in plan.precisions.items() if precision is NumberFormat.FP16
-        ]
-        for name, plan in plans.items()
-    }
+    in_fp16 = {name: plan.in_fp16 for name, plan in plans.items()}
     # A kernel's inputs are outputs too, so that their error does not count as its own.
     watched = {name: _with_inputs(plans[name], nodes) for name, nodes in in_fp16.items()}
     file = _lowered_with_outputs(trials, plans, watched)

@@ -12,7 +12,6 @@ from deploykit.exporting.method_planner import MethodPlanner
 from deploykit.exporting.warnings import ExportWarning
 from deploykit.formats.backend import Backend
 from deploykit.formats.manifest import NOT_ON_ARM
-from deploykit.formats.number_format import NumberFormat
 from deploykit.formats.program import Program
 from deploykit.frontend.structure import Tensors
 from deploykit.graph.linear_maps import multiply_adds
@@ -75,7 +74,7 @@ class Trials:
             return replace(built, problem=problem, misses=dict.fromkeys(plans))
         if built.problem or not self.on_arm or built.size_bytes > useful_bytes:
             return built
-        if not (NumberFormat.FP16 in built.formats or self.on_arm.has_failed_to_run):
+        if not (any(plan.in_fp16 for plan in plans.values()) or self.on_arm.has_failed_to_run):
             return built
         try:
             return self._on_arm(built, self.on_arm, outputs)
@@ -121,7 +120,7 @@ class Trials:
         work = {
             name: multiply_adds(plan.graph)
             for name, plan in built.plans.items()
-            if NumberFormat.FP16 in plan.precisions.values() or on_arm.has_failed_to_run
+            if plan.in_fp16 or on_arm.has_failed_to_run
         }
         found = on_arm.verify(self.write(built.program), self.verifier, on_host, work)
         losses, named = found.losses_db, self.verifier.data.methods.named

@@ -36,10 +36,8 @@ class Kernel(NamedTuple):
         )
 
     @property
-    def shown(self) -> NumberFormat:
-        """A tiled layer counts as fp16 if its transforms are, since they can fail on ARM."""
-        in_fp16 = self.tiling and self.activations is NumberFormat.FP16
-        return NumberFormat.FP16 if in_fp16 else self.precision
+    def computes_in_fp16(self) -> bool:
+        return (self.activations if self.tiling else self.precision) is NumberFormat.FP16
 
     @classmethod
     def plain(cls, precision: NumberFormat) -> Self:

@@ -171,7 +171,7 @@ class Variant:
         )
         made = Plan(
             self._module,
-            {unit.output: kernel.shown for unit, kernel in plan.of.items()},
+            {unit.output: precision for unit, precision in formats.items()},
             self.made_by.model_copy(update=chosen),
             partial(self._summary, plan, planner),
             quantize,
@@ -179,6 +179,7 @@ class Variant:
             planner.cost(plan),
             plan_bytes(self._module, formats, planner.formats) + sum(growth),
             {**plan_bits(formats, planner.formats), **self.tables.bits},
+            in_fp16=[unit.output for unit, kernel in plan.of.items() if kernel.computes_in_fp16],
         )
         self._kernels[made.key] = plan
         return made
