@@ -88,3 +88,16 @@ def test_transposes_of_a_dynamic_size_stay_right(tmp_path):
     example = (torch.randn(1, 4, 6, 5),)
     artifact = export_module(module, example, tmp_path, precision="fp32", dynamic_shapes=shapes)
     assert worst_db(artifact, module, [(torch.randn(1, 4, rows, 5),) for rows in (3, 9)]) > 100
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "layers"),
+    [("arm64-dotprod", 12, 3), ("arm64-dotprod", 1, 1), ("arm64-baseline", 12, 1)],
+)
+def test_a_linear_that_outgrows_the_cache_is_split(target, rows, layers, tmp_path):
+    module, example = nn.Sequential(nn.Linear(256, 8500), nn.ReLU()), (torch.randn(1, rows, 256),)
+    artifact = export_module(module, example, tmp_path, target=target, precision="int8-dynamic")
+    assert node_kinds(artifact).count("XNNFullyConnected") == layers
+    assert artifact.manifest.operators == ()
+    assert artifact.program.stat().st_size < 1.1 * 256 * 8500
+    assert worst_db(artifact, module, [like(example, 99)]) > 35

@@ -16,6 +16,8 @@ from deploykit.graph.linear_maps import LinearMap
 from deploykit.graph.nodes import elements, shape
 from deploykit.quantization.transforms.bases import BLOCK, Basis
 
+_ROWS_OF_A_TILE = 4
+
 
 @dataclass(frozen=True)
 class Cpu(KernelCosts):
@@ -37,6 +39,18 @@ class Cpu(KernelCosts):
         if basis.rotates:
             steps += [product_work(count // BLOCK, BLOCK, BLOCK), *[Work("copy", (count, 0))] * 2]
         return sum(map(self.cost, steps))
+
+    def pieces(self, linear: Node) -> int:
+        """Into how many layers a dynamic int8 Linear should be split, so that each fits the cache.
+
+        Its kernel reads all the weights again for each tile of rows. Without dot products it is so
+        slow that fetching them costs less than quantizing the input once for each piece.
+        """
+        cache, rows = self.last_cache_bytes, elements(linear) // shape(linear)[-1]
+        weights = elements(linear.all_input_nodes[1])
+        if not cache or self.lacks_dot_product or rows <= _ROWS_OF_A_TILE or weights <= cache:
+            return 1
+        return math.ceil(weights / (cache / 2))
 
     def conversion(self, tensor: Node, source: NumberFormat, result: NumberFormat) -> float:
         return self.stream(f"to_{result}", elements(tensor), source)

@@ -100,6 +100,11 @@ class KernelCosts:
         """The fixed cost of entering the delegate once more."""
         return self.stream("partition", 0)
 
+    @property
+    def last_cache_bytes(self) -> int | None:
+        caches = _table(self.name).get("memory")
+        return caches[-1][0] if caches else None
+
     def _entry(self, kernel: str, precision: NumberFormat) -> Any:
         """Looks up a kernel's costs, or those of a plainer format if the table lacks this one."""
         table = _table(self.name)

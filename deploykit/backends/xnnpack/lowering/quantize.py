@@ -1,6 +1,6 @@
 """Carries out a plan: PT2E inserts the static int8 ops, and a second pass the fp16 casts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,10 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from deploykit.backends.faults import backend_faults
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
-from deploykit.backends.xnnpack.lowering.dynamic_layers import quantize_on_each_call
+from deploykit.backends.xnnpack.lowering.dynamic_layers import (
+    quantize_in_pieces,
+    quantize_on_each_call,
+)
 from deploykit.backends.xnnpack.lowering.dynamic_layout import (
     CHANNELS_TO_MOVE,
     exposed_convolutions,
@@ -36,6 +39,7 @@ from deploykit.quantization.calibration import QParams, Ranges
 from deploykit.quantization.int8 import ROUNDED, has_one_scale, weight_scales
 from deploykit.quantization.rounding.int4 import IN_INT4
 
+Pieces = Callable[[Node], int]
 _DYNAMIC = (NumberFormat.INT8_DYNAMIC, NumberFormat.INT4)
 _DYNAMIC_INPUT = QuantizationSpec(
     dtype=torch.int8,
@@ -47,9 +51,14 @@ _DYNAMIC_INPUT = QuantizationSpec(
 )
 
 
-def apply_plan(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphModule:
-    """Returns a new module that carries out the plan and is ready to be lowered."""
-    result = _quantized(module, plan, ranges)
+def apply_plan(
+    module: GraphModule, plan: UnitFormats, ranges: Ranges, pieces: Pieces = lambda _: 1
+) -> GraphModule:
+    """Returns a new module that carries out the plan and is ready to be lowered.
+
+    `pieces` says into how many layers a dynamic int8 Linear is split.
+    """
+    result = _quantized(module, plan, ranges, pieces)
     shield_dequantized(result)
     if NumberFormat.FP16 in plan.values():
         cast_to_half(result)
@@ -57,7 +66,9 @@ def apply_plan(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphM
     return copy_module(result)  # Otherwise the fp32 originals of fp16 weights would be written too.
 
 
-def _quantized(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphModule:
+def _quantized(
+    module: GraphModule, plan: UnitFormats, ranges: Ranges, pieces: Pieces
+) -> GraphModule:
     """Returns a new module with the plan's int8 ops. Its fp16 nodes are only marked so far."""
     result = copy_module(module)
     twin = dict(zip(module.graph.nodes, result.graph.nodes, strict=True))
@@ -73,7 +84,10 @@ def _quantized(module: GraphModule, plan: UnitFormats, ranges: Ranges) -> GraphM
             weight, bias = dynamic_weights(unit.head, layer, precision)
             if bias is not layer.bias:
                 _use_weights(twin[unit.head], layer.weight, bias)
-            quantize_on_each_call(twin[unit.head], weight, precision.weight_bits)
+            if precision is NumberFormat.INT8_DYNAMIC and (count := pieces(unit.head)) > 1:
+                twin[unit.head] = quantize_in_pieces(twin[unit.head], weight, count)
+            else:
+                quantize_on_each_call(twin[unit.head], weight, precision.weight_bits)
         elif precision.quantizes_weights:
             annotated[unit] = precision
             if rounded := unit.head.meta.get(ROUNDED):

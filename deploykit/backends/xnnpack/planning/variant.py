@@ -157,7 +157,9 @@ class Variant:
 
         def quantize() -> GraphModule:
             self._round_to_4_bits([unit for unit in formats if formats[unit] is NumberFormat.INT4])
-            return apply_plan(*plan.expanded(self._module, self._ranges))
+            # Weights that several methods share must stay whole in all of them.
+            pieces = (lambda _: 1) if planner.formats.shared else self._setting.cpu.pieces
+            return apply_plan(*plan.expanded(self._module, self._ranges), pieces)
 
         chosen = {
             "formats": {names[unit.head]: precision for unit, precision in formats.items()},
