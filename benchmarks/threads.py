@@ -1,9 +1,10 @@
 """Times each rewrite that adds ops against the graph that it replaces, on one and on two threads.
 
-    python benchmarks/threads.py [MODEL.py...] [--precision auto] [--every-model]
+    python benchmarks/threads.py [MODEL.py...] [--precision auto] [--target host] [--every-model]
 
-Each model is exported for this computer with all rules, and again without each rule that applied.
-It fails if a rewrite that adds ops is slower on two threads. The computer must be idle.
+Each model is exported with all rules, and again without each rule that applied. Both are timed on
+this computer, whatever the target. It fails if a rewrite that adds ops is slower on two
+threads. The computer must be idle.
 """
 
 import argparse
@@ -47,12 +48,14 @@ def _kernels(path: Path) -> int:
         return sum(len(kernels) for _, kernels in steps)
 
 
-def pairs(paths: Sequence[Path], precision: str, *, every_model: bool) -> Iterator[Pair]:
+def pairs(
+    paths: Sequence[Path], precision: str, target: str, *, every_model: bool
+) -> Iterator[Pair]:
     done = set[str]()
     for path in paths:
         subject, recipe = Subject(path), Recipe(precision=precision)
         inputs = list(map(torch.from_numpy, subject.unseen[0]))
-        with Exporter(subject.model, load_target("host"), ExportOptions()) as exporter:
+        with Exporter(subject.model, load_target(target), ExportOptions()) as exporter:
             rewritten = exporter.candidate(recipe)
             for rule in (each.rule for each in rewritten.manifest.rewrites):
                 if every_model or rule not in done:
@@ -83,12 +86,15 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--target", default="host")
     parser.add_argument("--every-model", action="store_true", help="not only a rule's first")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     paths = arguments.models or sorted(Path(__file__).parent.glob("*models/*.py"))
-    found = list(pairs(paths, arguments.precision, every_model=arguments.every_model))
+    found = list(
+        pairs(paths, arguments.precision, arguments.target, every_model=arguments.every_model)
+    )
     print("| rule | model | kernels with and without | time on one thread | on two |")
     print("|---|---|---|---|---|")
     slower = []
