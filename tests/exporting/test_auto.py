@@ -26,9 +26,9 @@ def test_auto_is_never_estimated_above_a_fixed_precision(path, monkeypatch):
 
     def stop_at_the_plan(trials, plans, *_, **__):
         (plan,) = plans.values()
-        planner, formats = plan.summarize.args[1], plan.summarize.args[0]
+        planner, kernels = plan.summarize.args[1], plan.summarize.args[0]
         # Its cost includes the penalties that keep a named precision even where that is slower.
-        raise PlannedError(plan.cost - sum(planner._penalties[key] for key in formats.items()))
+        raise PlannedError(plan.cost - sum(planner._penalty_of(*it) for it in kernels.of.items()))
 
     monkeypatch.setattr(Trials, "run", stop_at_the_plan)
     options = ExportOptions(cache=False)
