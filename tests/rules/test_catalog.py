@@ -11,7 +11,8 @@ def test_the_docs_page_is_what_the_rules_say():
 def test_codes_are_unique_and_say_whether_a_rule_rewrites():
     assert len({it.code for it in explanations()}) == len(explanations())
     assert all(
-        (rule.match is not None) == rule.explanation.code.startswith("DK1") for rule in all_rules()
+        bool(rule.match or rule.planned) == rule.explanation.code.startswith("DK1")
+        for rule in all_rules()
     )
 
 
