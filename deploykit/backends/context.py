@@ -12,6 +12,9 @@ if TYPE_CHECKING:  # Checking a written program loads some rules, and must not l
     from deploykit.backends.xnnpack.kernels.cost import Cpu
     from deploykit.graph.linear_maps import LinearMap
 
+# The cost model is good to about this, so a smaller gain is no reason to change a model.
+WORTHWHILE = 0.93
+
 
 @dataclass(frozen=True)
 class Context:

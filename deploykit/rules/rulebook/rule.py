@@ -24,6 +24,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from deploykit.backends.context import WORTHWHILE as WORTHWHILE
 from deploykit.backends.context import Context as Context
 from deploykit.formats.backend import DEFAULT_BACKEND
 from deploykit.formats.catalog import Explanation, explanations
@@ -35,9 +36,6 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from deploykit.graph.builder import Builder
-
-# The cost model is good to about this, so a smaller gain is no reason to change a model.
-WORTHWHILE = 0.93
 
 
 class Phase(IntEnum):

@@ -1,18 +1,17 @@
 """Removes needless passes over memory from a partition, just before it is serialized.
 
 XNNPACK's graph can say things that no ATen op can, such as padding on one side of a convolution.
-Values that lose their node stay listed,
-and the runtime ignores them.
+Values that lose their node stay listed, and the runtime ignores them.
 """
 
-import re
 from collections import defaultdict
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNDatatype
 
-_INPUT_FIELD = re.compile(r"input\d?_id|filter_id")
+from deploykit.backends.xnnpack.reading.program_kernels import INPUT_FIELD
+
 _CONVOLUTIONS = ("Conv2d", "DepthwiseConv2d")
 # XNNPACK fuses none of these into a lookup table, so they may share the conversion of their input.
 _NEVER_FUSED = (*_CONVOLUTIONS, "StaticTranspose")
@@ -94,7 +93,7 @@ def _kind(entry: Any) -> str:
 
 
 def _input_fields(entry: Any) -> list[str]:
-    return list(filter(_INPUT_FIELD.fullmatch, vars(entry.xnode_union)))
+    return list(filter(INPUT_FIELD.fullmatch, vars(entry.xnode_union)))
 
 
 def _fold_padding(partition: _Partition, entry: Any) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 
 from torch.fx import GraphModule
 
+from deploykit.backends.context import WORTHWHILE
 from deploykit.backends.xnnpack.kernels.units import Kind, Unit
 from deploykit.backends.xnnpack.planning.eligibility import Choices
 from deploykit.backends.xnnpack.planning.kernels import Kernel, Kernels
@@ -26,8 +27,6 @@ from deploykit.support.progress import step
 
 # Each amplifies rounding errors more than the one before it. Tiles of six were never the cheapest.
 _TILES = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (4, 4))
-# A form must cost at most this share of every more exact one, as costs are only estimates.
-_WORTHWHILE = 0.93
 # Transformed weights are larger. The file may grow by this many percent for each percent of time
 # that this saves. So that small files may grow more, each counts as this much larger than it is.
 _GROWTH_FOR_TIME, _FREE_BYTES = 8, 2e6
@@ -132,7 +131,7 @@ class TileOffers:
             if cost + 2 * handover * ops > prices.cost(unit, direct):
                 continue  # It would be slower on two threads.
             cost += byte_price * (prices.bytes(unit, kernel) - prices.bytes(unit, direct))
-            if cost < _WORTHWHILE * limits.get(direct, prices.cost(unit, direct)):
+            if cost < WORTHWHILE * limits.get(direct, prices.cost(unit, direct)):
                 limits[direct] = cost
                 yield form
 

@@ -22,7 +22,7 @@ from deploykit.backends.xnnpack.reading.survey import library_of
 from deploykit.formats.number_format import NumberFormat
 
 _NO_VALUE = 2**32 - 1
-_INPUT_FIELD = re.compile(r"input\d?_id|filter_id")
+INPUT_FIELD = re.compile(r"input\d?_id|filter_id")
 # XNNPACK's nodes get the names that their ops have in an artifact's origins.
 _OPS = {
     "Conv2d": "convolution", "DepthwiseConv2d": "convolution", "ConvTranspose2d": "convolution",
@@ -98,7 +98,7 @@ def _inside(graph: Table, values: dict[int, Value]) -> list[Kernel]:
             continue
         # A concatenation has five fields for inputs, however many it uses.
         count = int(kind[-1]) if op == "cat" else None
-        ids = [getattr(node, field) for field in node if _INPUT_FIELD.fullmatch(field)][:count]
+        ids = [getattr(node, field) for field in node if INPUT_FIELD.fullmatch(field)][:count]
         inputs = tuple(values[number] for number in ids if number != _NO_VALUE)
         output = values[node.output_id]
         has_4_bits = any(value.precision == NumberFormat.INT4 for value in inputs)
